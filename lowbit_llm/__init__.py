@@ -1,0 +1,43 @@
+"""Run transformers models in 4 bits on a CPU by changing one import."""
+
+from transformers import AutoTokenizer
+
+from .auto import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForMultipleChoice,
+    AutoModelForNextSentencePrediction,
+    AutoModelForQuestionAnswering,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
+    AutoModelForTokenClassification,
+)
+from .in_memory import optimize_model
+from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
+from .quantize.dequantize import dequantize
+from .report import explain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMaskedLM",
+    "AutoModelForMultipleChoice",
+    "AutoModelForNextSentencePrediction",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForTokenClassification",
+    "AutoTokenizer",
+    "dequantize",
+    "explain",
+    "optimize_model",
+]
+
+_keep_old_name_quiet()

@@ -1,0 +1,179 @@
+"""transformers' Auto classes, with low-bit loading. Remote code is found by these class names."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .checkpoints.atomic import finish_interrupted_save
+from .checkpoints.origin import Origin
+from .model import CacheFormat, Optimize, check_options, equip, loading_origin
+from .quantize.config import METHOD, LowBitConfig
+
+Source = str | os.PathLike[str]
+
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
+
+
+def saved_quantization(source: Source, **kwargs: Any) -> dict[str, Any]:
+    """The `quantization_config` in a checkpoint's config.json; empty for a float checkpoint."""
+    finish_interrupted_save(Path(source, kwargs.get("subfolder") or ""))
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **_hub_options(kwargs))
+    return config.get("quantization_config") or {}
+
+
+def _check_against_saved(source: Source, asked: LowBitConfig, saved: dict[str, Any]) -> None:
+    if saved.get("quant_method") != METHOD:
+        raise ValueError(
+            f"{source} is already quantized with {saved.get('quant_method')}, which lowbit_llm "
+            "does not read. Load the original float model."
+        )
+    stored = LowBitConfig.from_dict(saved)
+    if asked.format != stored.format:
+        raise ValueError(
+            f"{source} is saved in {stored.format}, not {asked.format}. Load it with "
+            f"load_low_bit, or convert the original model to {asked.format}."
+        )
+    if not set(asked.modules_to_not_convert) <= set(stored.modules_to_not_convert):
+        raise ValueError(
+            f"{source} was converted with modules_to_not_convert={stored.modules_to_not_convert}. "
+            "To change that, convert the original model."
+        )
+
+
+def _drop_dtype(kwargs: dict[str, Any]) -> None:
+    for name in ("dtype", "torch_dtype"):
+        dtype = kwargs.pop(name, None)
+        if dtype not in (None, "auto", "float32", torch.float32):
+            warnings.warn(
+                f"A low-bit model computes in float32 on a CPU, so {name}={dtype} is not applied.",
+                stacklevel=3,
+            )
+
+
+class _LowBitAuto:
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Source,
+        *model_args: Any,
+        load_in_4bit: bool = False,
+        load_in_low_bit: str | None = None,
+        optimize_model: Optimize | None = None,
+        modules_to_not_convert: Iterable[str] | None = None,
+        kv_cache: CacheFormat | None = None,
+        tokenizer: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Loads a transformers model, in low bits if asked or if it was saved so.
+
+        Args:
+            pretrained_model_name_or_path: A hub name or a folder.
+            load_in_4bit: Short for `load_in_low_bit="int4"`.
+            load_in_low_bit: "int4", "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
+                over `load_in_4bit`. With neither, a float checkpoint loads in float.
+            optimize_model: True, the default for low-bit models, fuses the layers that can be.
+                False keeps transformers' forwards. "require" raises if a layer cannot be fused.
+            modules_to_not_convert: Modules whose names contain one of these strings stay in float.
+            kv_cache: "float16" (the default) or "int8", which halves the cache.
+            tokenizer: Used to calibrate, and saved with the model, in place of the checkpoint's.
+            **kwargs: As for transformers' `from_pretrained`.
+        """
+        source = pretrained_model_name_or_path
+        saved = saved_quantization(source, **kwargs)
+        format = "int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
+        if format is None and saved.get("quant_method") == METHOD:
+            format = LowBitConfig.from_dict(saved).format
+        optimize = format is not None if optimize_model is None else optimize_model
+        check_options(optimize, kv_cache)
+
+        origin = None
+        if format is not None:
+            if kwargs.get("quantization_config") is not None:
+                raise ValueError("Pass either a low-bit format or quantization_config, not both.")
+            config = LowBitConfig(format, modules_to_not_convert)
+            if saved:
+                _check_against_saved(source, config, saved)
+            else:
+                kwargs["quantization_config"] = config
+            _drop_dtype(kwargs)
+            # Hub kernels would replace the forwards that we patch.
+            kwargs.setdefault("use_kernels", False)
+            name = os.path.abspath(source) if os.path.isdir(source) else str(source)
+            trusted = bool(kwargs.get("trust_remote_code"))
+            origin = Origin(name, _hub_options(kwargs), trusted, tokenizer)
+        elif modules_to_not_convert or kv_cache or tokenizer is not None:
+            raise ValueError(
+                "modules_to_not_convert, kv_cache and tokenizer apply to low-bit loads. "
+                "Add load_in_4bit=True, or remove them."
+            )
+        elif optimize is True:
+            warnings.warn("Only low-bit layers are fused. Add load_in_4bit=True.", stacklevel=2)
+
+        token = loading_origin.set(origin)
+        try:
+            loaded = super().from_pretrained(source, *model_args, **kwargs)  # type: ignore[misc]
+        finally:
+            loading_origin.reset(token)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        equip(model, getattr(model, "_lowbit_origin", None), optimize, kv_cache)
+        return loaded
+
+    @classmethod
+    def load_low_bit(
+        cls,
+        pretrained_model_name_or_path: Source,
+        *model_args: Any,
+        optimize_model: Optimize = True,
+        **kwargs: Any,
+    ) -> Any:
+        """Maps a checkpoint that `save_low_bit` wrote. Takes the arguments of `from_pretrained`."""
+        source = pretrained_model_name_or_path
+        if saved_quantization(source, **kwargs).get("quant_method") != METHOD:
+            raise ValueError(
+                f"{source} was not written by save_low_bit: its config.json does not say so. "
+                "Load a float model with from_pretrained(..., load_in_4bit=True)."
+            )
+        return cls.from_pretrained(source, *model_args, optimize_model=optimize_model, **kwargs)
+
+
+class AutoModel(_LowBitAuto, transformers.AutoModel): ...
+
+
+class AutoModelForCausalLM(_LowBitAuto, transformers.AutoModelForCausalLM): ...
+
+
+class AutoModelForImageTextToText(_LowBitAuto, transformers.AutoModelForImageTextToText): ...
+
+
+class AutoModelForMaskedLM(_LowBitAuto, transformers.AutoModelForMaskedLM): ...
+
+
+class AutoModelForMultipleChoice(_LowBitAuto, transformers.AutoModelForMultipleChoice): ...
+
+
+class AutoModelForNextSentencePrediction(_LowBitAuto, transformers.AutoModelForNextSentencePrediction): ...
+
+
+class AutoModelForQuestionAnswering(_LowBitAuto, transformers.AutoModelForQuestionAnswering): ...
+
+
+class AutoModelForSeq2SeqLM(_LowBitAuto, transformers.AutoModelForSeq2SeqLM): ...
+
+
+class AutoModelForSequenceClassification(_LowBitAuto, transformers.AutoModelForSequenceClassification): ...
+
+
+class AutoModelForSpeechSeq2Seq(_LowBitAuto, transformers.AutoModelForSpeechSeq2Seq): ...
+
+
+class AutoModelForTokenClassification(_LowBitAuto, transformers.AutoModelForTokenClassification): ...
+

@@ -1,0 +1,1 @@
+"""Our saved form, and readers for foreign ones."""

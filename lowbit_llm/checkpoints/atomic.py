@@ -1,0 +1,66 @@
+"""Replaces the files of a folder all or nothing, and leaves its other files alone.
+
+New files are written to a hidden folder inside it. Renaming that folder commits the save; its files
+then move into place. If the process dies before the rename, the old save is untouched. If it dies
+after, the next load or save finishes the move. Models that map the old files keep reading them.
+"""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_STAGING_PREFIX = ".lowbit-writing-"
+_COMMITTED = ".lowbit-committed"
+_OBSOLETE_LIST = ".obsolete"
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def finish_interrupted_save(folder: Path) -> None:
+    committed = folder / _COMMITTED
+    if not committed.is_dir():
+        return
+    obsolete = committed / _OBSOLETE_LIST
+    if obsolete.exists():
+        for name in obsolete.read_text(encoding="utf-8").splitlines():
+            (folder / Path(name).name).unlink(missing_ok=True)
+        obsolete.unlink(missing_ok=True)
+    for file in [path for path in committed.rglob("*") if path.is_file()]:
+        target = folder / file.relative_to(committed)
+        target.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):  # another process is finishing it too
+            os.replace(file, target)
+    _flush(folder)
+    shutil.rmtree(committed, ignore_errors=True)
+
+
+@contextmanager
+def replacing_files(folder: Path, superseded: re.Pattern[str]) -> Iterator[Path]:
+    """Yields where to write. Old files whose names match `superseded` do not outlive the save."""
+    folder.mkdir(parents=True, exist_ok=True)
+    finish_interrupted_save(folder)
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
+    try:
+        yield staging
+        obsolete = [
+            file.name
+            for file in folder.iterdir()
+            if superseded.fullmatch(file.name) and not (staging / file.name).exists()
+        ]
+        (staging / _OBSOLETE_LIST).write_text("\n".join(obsolete), encoding="utf-8")
+        for path in (*staging.rglob("*"), staging):
+            _flush(path)
+        staging.rename(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    finish_interrupted_save(folder)

@@ -1,0 +1,52 @@
+"""Where a model came from, so that its tokenizer or processor can be saved with it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer
+from transformers.utils import cached_file
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.txt")
+
+
+@dataclass
+class Origin:
+    name: str
+    hub_options: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    given_tokenizer: Any = None
+
+    def _has_any(self, names: tuple[str, ...]) -> bool:
+        # Asked first because, without files, transformers builds a tokenizer with no vocabulary.
+        options = {**self.hub_options, "_raise_exceptions_for_missing_entries": False}
+        try:
+            return bool(self.name) and any(cached_file(self.name, n, **options) for n in names)
+        except OSError:  # no longer, or never, a folder or repository
+            return False
+
+    def _load(self, auto_class: Any, names: tuple[str, ...]) -> Any:
+        if not self._has_any(names):
+            return None
+        return auto_class.from_pretrained(
+            self.name, trust_remote_code=self.trust_remote_code, **self.hub_options
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.given_tokenizer is not None:
+            return self.given_tokenizer
+        return self._load(AutoTokenizer, _TOKENIZER_FILES)
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._load(AutoProcessor, _PROCESSOR_FILES)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle carries no access token."""
+        options = {key: value for key, value in self.hub_options.items() if key != "token"}
+        return Origin, (self.name, options, self.trust_remote_code, self.given_tokenizer)

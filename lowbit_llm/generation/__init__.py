@@ -1,0 +1,1 @@
+"""The decoding loop, for `generate` and for chat."""

@@ -1,0 +1,35 @@
+"""Chooses the next token exactly as transformers does, with less work."""
+
+import torch
+from transformers import LogitsProcessorList, TopPLogitsWarper
+
+
+def _top_p(scores: torch.Tensor, warper: TopPLogitsWarper) -> torch.Tensor:
+    """TopPLogitsWarper's result. It sorts the whole vocabulary even after top-k has emptied it."""
+    count = max(int((scores != -torch.inf).sum(-1).max()), warper.min_tokens_to_keep)
+    if count * 8 > scores.shape[-1] or warper.filter_value != -torch.inf:
+        return warper(None, scores)  # type: ignore[no-any-return]
+    candidates = scores.topk(count, sorted=False).indices.sort().values
+    values, order = scores.gather(-1, candidates).sort(stable=True)
+    # Back at full width, because softmax rounds its sum by position.
+    ascending = torch.full_like(scores, -torch.inf)
+    ascending[:, -count:] = values
+    dropped = ascending.softmax(-1)[:, -count:].cumsum(-1) <= 1 - warper.top_p
+    dropped[:, -warper.min_tokens_to_keep :] = False
+    kept = values.masked_fill(dropped, -torch.inf)
+    return ascending.fill_(-torch.inf).scatter_(-1, candidates.gather(-1, order), kept)
+
+
+def process(processors: LogitsProcessorList, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    for processor in processors:
+        is_top_p = type(processor) is TopPLogitsWarper
+        scores = _top_p(scores, processor) if is_top_p else processor(ids, scores)
+    return scores
+
+
+def choose(scores: torch.Tensor, do_sample: bool) -> torch.Tensor:
+    """[batch] token ids. Sampling draws from torch's generator just as transformers does."""
+    if do_sample:
+        return torch.multinomial(scores.softmax(-1), num_samples=1).squeeze(1)
+    # numpy's argmax is vectorized and torch's is not. Both take the first of equal values.
+    return torch.from_numpy(scores.numpy().argmax(-1))

@@ -1,0 +1,125 @@
+// Probes the CPU and routes each call to the kernels of the chosen instruction set.
+#include <new>
+#include <vector>
+
+#include "target.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace {
+
+struct NamedTarget {
+  const char* name;
+  const Target* kernels;
+};
+
+std::vector<NamedTarget> probe() {
+  std::vector<NamedTarget> found;
+#if defined(__x86_64__)
+#if defined(LOWBIT_EMULATE_X86)
+  const bool avx2 = true, avx_vnni = true, avx512_vnni = true;
+#else
+  // __builtin_cpu_supports also checks that the operating system saves the wide registers.
+  __builtin_cpu_init();
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx_vnni =
+      avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+  const bool avx512_vnni =
+      avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni");
+#endif
+  if (avx512_vnni) found.push_back({"avx512_vnni", &kAvx512VnniTarget});
+  if (avx_vnni) found.push_back({"avx_vnni", &kAvxVnniTarget});
+  if (avx2) found.push_back({"avx2", &kAvx2Target});
+#endif
+  found.push_back({"portable", &kPortableTarget});
+  return found;
+}
+
+const std::vector<NamedTarget> kTargets = probe();
+
+template <class Call>
+int on_target(int isa, Call call) {
+  try {
+    call(*kTargets[isa].kernels);
+    return kOk;
+  } catch (const std::bad_alloc&) {
+    return kOutOfMemory;
+  }
+}
+
+}  // namespace
+
+const char* lowbit_isa_name(int isa) {
+  return isa < static_cast<int>(kTargets.size()) ? kTargets[isa].name : nullptr;
+}
+
+int lowbit_quantize(int isa, int threads, const Matrix* matrix, const ScaleSearch* search,
+                    const float* source, int64_t first_row, int64_t row_count) {
+  bool finite = true;
+  const int status = on_target(isa, [&](const Target& target) {
+    finite = target.quantize(threads, *matrix, *search, source, first_row, row_count);
+  });
+  return finite ? status : kNotFinite;
+}
+
+int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
+                       int64_t count, float* output) {
+  return on_target(isa, [&](const Target& target) {
+    target.decode_rows(threads, *matrix, rows, count, output);
+  });
+}
+
+int lowbit_linear(int isa, int threads, const Matrix* matrix, const float* input, int64_t tokens,
+                  float* output) {
+  return on_target(
+      isa, [&](const Target& target) { target.linear(threads, *matrix, input, tokens, output); });
+}
+
+int lowbit_float_linear(int isa, int threads, const float* weight, int64_t rows, int64_t columns,
+                        const float* input, int64_t tokens, float* output) {
+  return on_target(isa, [&](const Target& target) {
+    target.float_linear(threads, weight, rows, columns, input, tokens, output);
+  });
+}
+
+int lowbit_rms_norm(int isa, int threads, const Norm* norm, int64_t width, const float* input,
+                    int64_t tokens, float* output) {
+  return on_target(isa, [&](const Target& target) {
+    target.rms_norm(threads, *norm, width, input, tokens, output);
+  });
+}
+
+int lowbit_append(int isa, int threads, const Attention* attention, const Sequence* sequences,
+                  int64_t sequence_count, const float* keys, const float* values) {
+  return on_target(isa, [&](const Target& target) {
+    target.append(threads, *attention, sequences, sequence_count, keys, values);
+  });
+}
+
+int lowbit_attend(int isa, int threads, const Attention* attention, const Sequence* sequences,
+                  int64_t sequence_count, const float* queries, float* output) {
+  return on_target(isa, [&](const Target& target) {
+    target.attend(threads, *attention, sequences, sequence_count, queries, output);
+  });
+}
+
+int lowbit_run_layers(int isa, int threads, const Layer* layers, int64_t layer_count,
+                      const Batch* batch) {
+  return on_target(
+      isa, [&](const Target& target) { target.run_layers(threads, layers, layer_count, *batch); });
+}
+
+int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes) {
+  return on_target(isa, [&](const Target& target) { target.read_memory(threads, data, bytes); });
+}
+
+int lowbit_multiply_peak(int isa, int threads, int64_t steps, int64_t* multiply_adds) {
+  return on_target(
+      isa, [&](const Target& target) { *multiply_adds = target.multiply_peak(threads, steps); });
+}

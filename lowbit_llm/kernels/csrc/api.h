@@ -1,0 +1,121 @@
+// The C interface of the native library. kernels/structs.py mirrors these structs field for field.
+// Callers check every shape: nothing behind this interface does.
+#pragma once
+
+#include <cstdint>
+
+constexpr int kGroupSize = 64;   // inputs that share one scale, and the width of the rotation
+constexpr int kPanelRows = 16;   // weight rows that are stored interleaved
+constexpr int kPageTokens = 64;  // tokens in one page of the KV cache
+constexpr int kMaxHeadSize = 256;
+
+// A weight is scale * level (+ minimum). docs/formats.md describes the bytes.
+struct Format {
+  int32_t bits;         // 4: codes index `levels`; 6 and 8: level = code - 2^(bits - 1)
+  int32_t has_minimum;  // only with 4 bits and level_bound <= 32
+  int32_t rotated;      // each group of inputs passes through a Hadamard matrix
+  int32_t level_bound;  // the largest |level|
+  int8_t levels[16];    // ascending
+};
+
+struct Matrix {
+  Format format;
+  int64_t rows, columns;
+  const float* input_scale;  // [columns, padded to a whole group]
+  uint8_t* panels;           // [panel][group][block]
+  const float* bias;         // [rows], or null
+};
+
+// How the quantizer finds a group's scale: it maps the weight of largest magnitude to each target.
+// One target is used as it is; of several, the best wins and is refitted by least squares.
+struct ScaleSearch {
+  const float* targets;
+  int64_t target_count;
+};
+
+// x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
+struct Norm {
+  const float* weight;
+  float epsilon, weight_offset;
+};
+
+// A page holds, for each layer and KV head, keys [head_size][kPageTokens] and then values
+// [kPageTokens][head_size] in float16, or in int8 followed by float32 key and value scales.
+struct Attention {
+  int32_t heads, kv_heads, head_size;  // head_size is a multiple of 16
+  int32_t window;                      // keys that a query sees, itself included; 0: all
+  float scale, soft_cap;               // soft_cap 0: none
+  int32_t int8_cache;
+  int32_t cache_layer;                 // this layer's place in a page
+};
+
+// One row of a batch. Padding is neither passed nor cached.
+struct Sequence {
+  uint8_t* const* pages;  // enough for past + tokens
+  int64_t past, tokens;
+};
+
+enum Activation : int32_t { kSilu = 0, kGeluTanh = 1 };
+
+struct Layer {
+  Norm attention_norm, query_norm, key_norm, attention_output_norm, mlp_norm, mlp_output_norm;
+  Matrix qkv[3], attention_output, gate_up[2], down;  // the outputs of qkv and gate_up concatenate
+  int32_t qkv_count, gate_up_count;
+  Attention attention;
+  int32_t rotary_table;        // index into Batch::rotary, or -1 for none
+  int32_t rotary_interleaved;  // pairs are (2i, 2i + 1) instead of (i, i + size / 2)
+  int32_t activation;
+};
+
+struct RotaryTable {
+  const float *cos, *sin;  // [tokens][size], of which the first size / 2 are read
+  int64_t size;
+};
+
+struct Batch {
+  float* hidden;  // [tokens of all sequences][hidden size], updated in place
+  const Sequence* sequences;
+  int64_t sequence_count;
+  const RotaryTable* rotary;
+  // With one sequence, the last layer of the call finishes only this many final tokens and just
+  // caches the others. Negative: all.
+  int64_t finished_tokens;
+};
+
+enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kNotFinite = 2 };
+
+#define LOWBIT_API extern "C" __attribute__((visibility("default")))
+
+// Instruction sets that this CPU runs, fastest first; null past the last. `isa` indexes them.
+LOWBIT_API const char* lowbit_isa_name(int isa);
+
+// Packs source [row_count][columns] into rows first_row.. of `matrix`; first_row starts a panel.
+LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix, const ScaleSearch* search,
+                               const float* source, int64_t first_row, int64_t row_count);
+// output [count][columns] = the float values of the listed rows.
+LOWBIT_API int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
+                                  int64_t count, float* output);
+// output [tokens][rows] = input [tokens][columns] * matrix^T + bias.
+LOWBIT_API int lowbit_linear(int isa, int threads, const Matrix* matrix, const float* input,
+                             int64_t tokens, float* output);
+// The same for a float weight [rows][columns], without bias, summed in a fixed order.
+LOWBIT_API int lowbit_float_linear(int isa, int threads, const float* weight, int64_t rows,
+                                   int64_t columns, const float* input, int64_t tokens,
+                                   float* output);
+LOWBIT_API int lowbit_rms_norm(int isa, int threads, const Norm* norm, int64_t width,
+                               const float* input, int64_t tokens, float* output);
+// Stores keys and values [tokens][kv_heads][head_size] after each sequence's past.
+LOWBIT_API int lowbit_append(int isa, int threads, const Attention* attention,
+                             const Sequence* sequences, int64_t sequence_count, const float* keys,
+                             const float* values);
+// Causal attention of queries [tokens][heads][head_size], whose own keys are already cached.
+LOWBIT_API int lowbit_attend(int isa, int threads, const Attention* attention,
+                             const Sequence* sequences, int64_t sequence_count,
+                             const float* queries, float* output);
+LOWBIT_API int lowbit_run_layers(int isa, int threads, const Layer* layers, int64_t layer_count,
+                                 const Batch* batch);
+
+// The machine's limits, for benchmarks: reads `bytes` once with prefetch; runs `steps` steps of
+// register-only int8 multiplies on each thread and reports how many multiply-adds that made.
+LOWBIT_API int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes);
+LOWBIT_API int lowbit_multiply_peak(int isa, int threads, int64_t steps, int64_t* multiply_adds);

@@ -1,0 +1,130 @@
+// Whole decoder layers, from norm to residual, in one parallel region. The layers of a call have
+// the same sizes.
+
+// A `read` for round_input: activation(gate) * up, from rows that hold gate and then up.
+struct ReadGated {
+  const float* rows;
+  int64_t stride, width;
+  int32_t activation;
+
+  LOWBIT_INLINE void operator()(int64_t token, int64_t column, int64_t count,
+                                Floats (&values)[kGroupVectors]) const {
+    Floats up[kGroupVectors];
+    load_group(rows + token * stride + column, count, values);
+    load_group(rows + token * stride + width + column, count, up);
+    LOWBIT_UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) values[i] = activate(values[i], activation) * up[i];
+  }
+};
+
+class LayerRun {
+ public:
+  LayerRun(Scratch& scratch, int threads, const Layer& layer, const Batch& batch, int64_t tokens)
+      : hidden_size_(layer.down.rows),
+        attended_size_(layer.attention_output.columns),
+        // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
+        wide_stride_(round_up(std::max(qkv_size(layer.attention), 2 * layer.down.columns), 32) + 16),
+        buffers_(scratch, threads, tokens, std::max({hidden_size_, attended_size_, layer.down.columns})),
+        attention_(scratch, threads, layer.attention, batch.sequences, batch.sequence_count),
+        wide_(scratch.take<float>(tokens * wide_stride_)),
+        narrow_(scratch.take<float>(tokens * hidden_size_)),
+        attended_(scratch.take<float>(tokens * attended_size_)),
+        own_rows_(scratch.take<float>(threads * kDirectTokens * round_up(hidden_size_, 16))) {}
+
+  // Finishes the last `finished` of `tokens` tokens, and only caches the others.
+  void run(Worker& worker, const Layer& layer, const Batch& batch, int64_t tokens, int64_t finished) const {
+    project_normalized(worker, layer.attention_norm, batch.hidden, tokens, layer.qkv, layer.qkv_count);
+    rotate_and_cache(worker, layer, batch);
+    if (finished == 0) return;
+
+    const int64_t skipped = tokens - finished;
+    const Sequence& first = batch.sequences[0];
+    const Sequence tail{first.pages, first.past + skipped, finished};
+    float* hidden = batch.hidden + skipped * hidden_size_;
+    attention_.run(worker, layer.attention, skipped ? &tail : batch.sequences, batch.sequence_count,
+                   wide_ + skipped * wide_stride_, wide_stride_, attended_);
+    add_projection(worker, layer.attention_output, ReadRows{attended_, attended_size_},
+                   layer.attention_output_norm, hidden, finished);
+
+    project_normalized(worker, layer.mlp_norm, hidden, finished, layer.gate_up, layer.gate_up_count);
+    add_projection(worker, layer.down, ReadGated{wide_, wide_stride_, layer.down.columns, layer.activation},
+                   layer.mlp_output_norm, hidden, finished);
+  }
+
+ private:
+  static int64_t qkv_size(const Attention& attention) {
+    return int64_t{attention.heads + 2 * attention.kv_heads} * attention.head_size;
+  }
+
+  // wide_ = matrices * norm(hidden)
+  void project_normalized(Worker& worker, const Norm& norm, const float* hidden, int64_t tokens,
+                          const Matrix* matrices, int count) const {
+    // For a few tokens, repeating the norm on every worker is quicker than a barrier.
+    const bool repeat = tokens <= kDirectTokens;
+    float* rows = repeat ? own_rows_ + worker.index * kDirectTokens * round_up(hidden_size_, 16) : narrow_;
+    const auto normalize_token = [&](int64_t token) {
+      normalize(norm, hidden + token * hidden_size_, hidden_size_, rows + token * hidden_size_);
+    };
+    if (repeat) {
+      for (int64_t token = 0; token < tokens; ++token) normalize_token(token);
+    } else {
+      worker.share(tokens, normalize_token);
+    }
+    project(worker, matrices, count, tokens, ReadRows{rows, hidden_size_}, {wide_, wide_stride_, false}, buffers_);
+  }
+
+  // hidden += norm(matrix * input), where the norm is optional
+  template <class Read>
+  void add_projection(Worker& worker, const Matrix& matrix, const Read& read, const Norm& norm,
+                      float* hidden, int64_t tokens) const {
+    const bool normalized = norm.weight != nullptr;
+    project(worker, &matrix, 1, tokens, read, {normalized ? narrow_ : hidden, hidden_size_, !normalized}, buffers_);
+    if (!normalized) return;
+    worker.share(tokens, [&](int64_t token) {
+      normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_, true);
+    });
+  }
+
+  void rotate_and_cache(Worker& worker, const Layer& layer, const Batch& batch) const {
+    const Attention& attention = layer.attention;
+    const int64_t size = attention.head_size, group = attention.heads / attention.kv_heads;
+    const auto prepare_head = [&](float* head, const Norm& norm, int64_t token) {
+      if (norm.weight) normalize(norm, head, size, head);
+      if (layer.rotary_table < 0) return;
+      const RotaryTable& table = batch.rotary[layer.rotary_table];
+      rotate_head(head, table.cos + token * table.size, table.sin + token * table.size, table.size,
+                  layer.rotary_interleaved);
+    };
+    for_each_new_head(worker, attention, batch.sequences, batch.sequence_count,
+                      [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
+      float* qkv = wide_ + token * wide_stride_;
+      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        prepare_head(qkv + head * size, layer.query_norm, token);
+      }
+      float* key = qkv + (attention.heads + kv_head) * size;
+      prepare_head(key, layer.key_norm, token);
+      append_head(attention, sequence, kv_head, position, key, key + attention.kv_heads * size);
+    });
+  }
+
+  const int64_t hidden_size_, attended_size_, wide_stride_;
+  const MultiplyBuffers buffers_;
+  const AttentionRun attention_;
+  float* const wide_;      // [tokens][wide_stride_]: q, k, v and later gate, up
+  float* const narrow_;    // [tokens][hidden_size_]
+  float* const attended_;  // [tokens][attended_size_]
+  float* const own_rows_;  // per worker: [kDirectTokens][hidden_size_]
+};
+
+inline void run_layers(int threads, const Layer* layers, int64_t layer_count, const Batch& batch) {
+  int64_t tokens = 0;
+  for (int64_t i = 0; i < batch.sequence_count; ++i) tokens += batch.sequences[i].tokens;
+  const int64_t finished = batch.finished_tokens < 0 ? tokens : batch.finished_tokens;
+  Scratch scratch;
+  const LayerRun layer_run(scratch, threads, layers[0], batch, tokens);
+  run_team(threads, [&](Worker& worker) {
+    for (int64_t i = 0; i < layer_count; ++i) {
+      layer_run.run(worker, layers[i], batch, tokens, i + 1 == layer_count ? finished : tokens);
+    }
+  });
+}

@@ -1,0 +1,34 @@
+// Loops that do nothing but read memory or multiply, to show how far the kernels are from either.
+
+inline void read_memory(int threads, const uint8_t* data, int64_t bytes) {
+  constexpr int64_t kPieceBytes = 1 << 18;
+  run_team(threads, [&](Worker& worker) {
+    worker.share(bytes / kPieceBytes, [&](int64_t piece) {
+      Ints seen = {};
+      for (int64_t at = piece * kPieceBytes; at < (piece + 1) * kPieceBytes; at += 64) {
+        prefetch(data, at + kPrefetchBytes);
+        for (size_t part = 0; part < 64; part += sizeof(Ints)) seen ^= load<Ints>(data + at + part);
+      }
+      [[maybe_unused]] volatile int32_t kept = fold_lanes<1>((Words)seen)[0];
+    });
+  });
+}
+
+inline int64_t multiply_peak(int threads, int64_t steps) {
+  constexpr int kChains = 12;
+  run_team(threads, [&](Worker& worker) {
+    worker.share(threads, [&](int64_t) {
+      Ints sums[kChains] = {}, quad = {};
+      for (int64_t step = 0; step < steps; ++step) {
+        LOWBIT_UNROLL
+        for (Ints& sum : sums) {
+          pin(quad);
+          sum = Dot<true>::add(sum, (Bytes)lane_numbers(), quad);
+          pin(sum);
+        }
+      }
+      [[maybe_unused]] volatile int32_t kept = fold<1>(sums)[0];
+    });
+  });
+  return threads * steps * kChains * static_cast<int64_t>(sizeof(Bytes));
+}

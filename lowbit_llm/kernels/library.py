@@ -1,0 +1,105 @@
+"""Loads the native library and picks the instruction set for each call."""
+
+import ctypes
+import itertools
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+# torch comes first so that the library binds to torch's copy of OpenMP.
+import torch
+
+from . import structs
+
+_MATRIX, _ATTENTION = POINTER(structs.Matrix), POINTER(structs.Attention)
+_SEQUENCES = POINTER(structs.Sequence)
+
+# Arguments after the instruction set and the thread count.
+_SIGNATURES: dict[str, list[Any]] = {
+    "lowbit_quantize": [_MATRIX, POINTER(structs.ScaleSearch), c_void_p, c_int64, c_int64],
+    "lowbit_decode_rows": [_MATRIX, c_void_p, c_int64, c_void_p],
+    "lowbit_linear": [_MATRIX, c_void_p, c_int64, c_void_p],
+    "lowbit_float_linear": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p],
+    "lowbit_rms_norm": [POINTER(structs.Norm), c_int64, c_void_p, c_int64, c_void_p],
+    "lowbit_append": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
+    "lowbit_attend": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
+    "lowbit_run_layers": [POINTER(structs.Layer), c_int64, POINTER(structs.Batch)],
+    "lowbit_read_memory": [c_void_p, c_int64],
+    "lowbit_multiply_peak": [c_int64, POINTER(c_int64)],
+}
+_OUT_OF_MEMORY, _NOT_FINITE = 1, 2
+
+
+class NotFiniteError(ValueError):
+    """The quantizer met NaN or infinity."""
+
+
+def library_path() -> Path:
+    """LOWBIT_LIBRARY names another build, such as one with sanitizers."""
+    return Path(os.environ.get("LOWBIT_LIBRARY") or Path(__file__).with_name("liblowbit.so"))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(library_path()))
+    except OSError as error:
+        raise ImportError(
+            f"lowbit_llm's native library did not load ({error}). "
+            "Build it with `pip install .` in the checkout, which needs GCC 11 or later."
+        ) from error
+    library.lowbit_isa_name.restype = c_char_p
+    for name, arguments in _SIGNATURES.items():
+        getattr(library, name).argtypes = [c_int, c_int, *arguments]
+    return library
+
+
+@cache
+def supported_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, fastest first."""
+    names = map(_library().lowbit_isa_name, itertools.count())
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+
+
+def active_isa() -> str:
+    """The fastest supported instruction set, unless LOWBIT_ISA forces another."""
+    supported = supported_isas()
+    isa = os.environ.get("LOWBIT_ISA") or supported[0]
+    if isa not in supported:
+        raise ValueError(
+            f"LOWBIT_ISA={isa} is not available on this CPU. "
+            f"Unset it, or choose one of: {', '.join(supported)}."
+        )
+    return isa
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Runs a kernel on torch's threads. Other Python threads run meanwhile."""
+    isa = supported_isas().index(active_isa())
+    status = getattr(_library(), name)(isa, torch.get_num_threads(), *arguments)
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"{name} ran out of working memory. Free some, or use a smaller batch.")
+    if status == _NOT_FINITE:
+        raise NotFiniteError
+
+
+def float_pointer(tensor: torch.Tensor, *shape: int) -> int:
+    """The address of a dense float32 CPU tensor, which must have exactly this shape."""
+    if (
+        tensor.shape != shape
+        or tensor.dtype != torch.float32
+        or not tensor.is_cpu
+        or not tensor.is_contiguous()
+    ):
+        raise ValueError(
+            f"expected a contiguous float32 CPU tensor of shape {shape}, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def empty_floats(*shape: int) -> torch.Tensor:
+    """An output buffer, whatever torch's default dtype and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

@@ -1,0 +1,90 @@
+"""The structs and constants of csrc/api.h, which documents their fields."""
+
+from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_int64, c_void_p
+
+GROUP_SIZE = 64
+PANEL_ROWS = 16
+PAGE_TOKENS = 64
+MAX_HEAD_SIZE = 256
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+
+
+class Format(Structure):
+    _fields_ = [
+        ("bits", c_int32),
+        ("has_minimum", c_int32),
+        ("rotated", c_int32),
+        ("level_bound", c_int32),
+        ("levels", c_int8 * 16),
+    ]
+
+
+class Matrix(Structure):
+    _fields_ = [
+        ("format", Format),
+        ("rows", c_int64),
+        ("columns", c_int64),
+        ("input_scale", c_void_p),
+        ("panels", c_void_p),
+        ("bias", c_void_p),
+    ]
+
+
+class ScaleSearch(Structure):
+    _fields_ = [("targets", POINTER(c_float)), ("target_count", c_int64)]
+
+
+class Norm(Structure):
+    _fields_ = [("weight", c_void_p), ("epsilon", c_float), ("weight_offset", c_float)]
+
+
+class Attention(Structure):
+    _fields_ = [
+        ("heads", c_int32),
+        ("kv_heads", c_int32),
+        ("head_size", c_int32),
+        ("window", c_int32),
+        ("scale", c_float),
+        ("soft_cap", c_float),
+        ("int8_cache", c_int32),
+        ("cache_layer", c_int32),
+    ]
+
+
+class Sequence(Structure):
+    _fields_ = [("pages", POINTER(c_void_p)), ("past", c_int64), ("tokens", c_int64)]
+
+
+class Layer(Structure):
+    _fields_ = [
+        ("attention_norm", Norm),
+        ("query_norm", Norm),
+        ("key_norm", Norm),
+        ("attention_output_norm", Norm),
+        ("mlp_norm", Norm),
+        ("mlp_output_norm", Norm),
+        ("qkv", Matrix * 3),
+        ("attention_output", Matrix),
+        ("gate_up", Matrix * 2),
+        ("down", Matrix),
+        ("qkv_count", c_int32),
+        ("gate_up_count", c_int32),
+        ("attention", Attention),
+        ("rotary_table", c_int32),
+        ("rotary_interleaved", c_int32),
+        ("activation", c_int32),
+    ]
+
+
+class RotaryTable(Structure):
+    _fields_ = [("cos", c_void_p), ("sin", c_void_p), ("size", c_int64)]
+
+
+class Batch(Structure):
+    _fields_ = [
+        ("hidden", c_void_p),
+        ("sequences", POINTER(Sequence)),
+        ("sequence_count", c_int64),
+        ("rotary", POINTER(RotaryTable)),
+        ("finished_tokens", c_int64),
+    ]

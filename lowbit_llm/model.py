@@ -1,0 +1,122 @@
+"""What a transformers model gains, as an instance, when it is loaded or converted here."""
+
+import os
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.quantizers import register_quantizer
+
+from .checkpoints.origin import Origin
+from .checkpoints.save import save_checkpoint
+from .generation.generate import FastGeneration
+from .models.patch import fuse, unfuse
+from .nn.extend import extend
+from .quantize.config import METHOD
+from .quantize.dequantize import unpack_in_place
+from .quantize.quantizer import LowBitQuantizer
+from .report import explain
+
+Optimize = bool | Literal["require"]
+CacheFormat = Literal["float16", "int8"]
+
+# Set by our Auto classes, since transformers hands a quantizer neither hub options nor tokenizer.
+loading_origin: ContextVar[Origin | None] = ContextVar("loading_origin", default=None)
+
+
+class LowBitModel(nn.Module):
+    """For any module with packed weights."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            if result.dtype == tensor.dtype:
+                return result
+            warnings.warn(
+                f"A low-bit model computes in float32 on a CPU, so it is not cast to "
+                f"{result.dtype}. Keep its inputs in float32 too.",
+                stacklevel=1,
+            )
+            return tensor.to(result.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+    # transformers refuses these two on quantized models.
+    half = nn.Module.half
+    float = nn.Module.float
+
+
+class SavesLowBit(nn.Module):
+    """For a PreTrainedModel with packed weights."""
+
+    _lowbit_origin: Origin
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
+    ) -> None:
+        """Saves the packed weights, the configs, the tokenizer and any custom code, atomically.
+
+        Takes the arguments of transformers' `save_pretrained`.
+        """
+        if is_main_process:
+            save = super().save_pretrained  # type: ignore[misc]
+            save_checkpoint(self, save, self._lowbit_origin, Path(save_directory), **kwargs)
+
+    save_low_bit = save_pretrained
+
+
+def check_options(optimize: Optimize, kv_cache: CacheFormat | None) -> None:
+    if not isinstance(optimize, bool) and optimize != "require":
+        raise ValueError(f'optimize_model must be True, False or "require", not {optimize!r}.')
+    if kv_cache not in (None, "float16", "int8"):
+        raise ValueError(f'kv_cache must be "float16" or "int8", not {kv_cache!r}.')
+    if kv_cache is not None and not optimize:
+        raise ValueError("kv_cache needs a low-bit model with optimize_model=True.")
+
+
+def equip(model: Any, origin: Origin | None, optimize: Optimize, kv_cache: CacheFormat | None) -> None:
+    """Finishes a model. `origin` is None if its weights are in float."""
+    unfuse(model)
+    if origin is not None:
+        extend(model, LowBitModel)
+        if isinstance(model, PreTrainedModel):
+            extend(model, SavesLowBit)
+            model._lowbit_origin = origin
+    model._lowbit_cache_format = (kv_cache or "float16") if optimize and origin else None
+    if isinstance(model, GenerationMixin):
+        extend(model, FastGeneration)
+    if optimize and origin is not None:
+        fuse(model, int8_cache=kv_cache == "int8")
+    if optimize == "require":
+        unfused = [layer for layer in explain(model).layers if not layer.fused]
+        if unfused:
+            raise ValueError(
+                f'optimize_model="require", but {unfused[0].name} cannot be fused: '
+                f"{unfused[0].reason}. With optimize_model=True it runs its own forward."
+            )
+
+
+@register_quantizer(METHOD)
+class Quantizer(LowBitQuantizer):
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        origin = loading_origin.get() or Origin(model.name_or_path)
+        tokenizer = None if self.pre_quantized else find_tokenizer(origin)
+        self.finish_loading(model, tokenizer)
+        equip(model, origin, optimize=True, kv_cache=None)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        unpack_in_place(model)
+        return model.to(dtype)
+
+
+def find_tokenizer(origin: Origin) -> Any:
+    try:
+        return origin.tokenizer
+    except (OSError, ValueError, ImportError) as error:
+        warnings.warn(f"The tokenizer of {origin.name} did not load: {error}", stacklevel=2)
+        return None

@@ -1,0 +1,20 @@
+"""One file per family in `families/`, named by `model_type`, and the patcher that reads them."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from . import families
+from .family import Family
+
+
+@cache
+def family_names() -> tuple[str, ...]:
+    return tuple(module.name for module in pkgutil.iter_modules(families.__path__))
+
+
+def find_family(model_type: str) -> Family | None:
+    if model_type not in family_names():
+        return None
+    family: Family = importlib.import_module(f"{families.__name__}.{model_type}").FAMILY
+    return family

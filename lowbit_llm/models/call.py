@@ -1,0 +1,68 @@
+"""The tokens of one forward call, laid out as the native layers take them: without padding."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..kernels.layers import LayerStack, Rotary, Span
+from ..nn.cache import PagedLayer
+
+
+def padding_problem(first: PagedLayer, mask: object, batch: int, tokens: int) -> str | None:
+    """Why `mask` says more than which slots are padding, if it does."""
+    if mask is None:
+        return None
+    if not isinstance(mask, torch.Tensor) or mask.shape != (batch, first.slots + tokens):
+        return "the attention mask is not a 2-D padding mask over the cache and the input"
+    if (first.store.real_slots(0, first.slots) & ~mask[:, : first.slots].bool()).any():
+        return "the attention mask hides tokens that are already cached"
+    return None
+
+
+class PackedCall:
+    def __init__(self, first: PagedLayer, mask: torch.Tensor | None, tokens: int) -> None:
+        """`first` is the cache's first layer; `mask` has passed `padding_problem`."""
+        store, past = first.store, first.slots
+        store.announce(past, None if mask is None else mask[:, past:].bool())
+        self.shape = len(store.rows), tokens
+        self.end = past + tokens
+        pasts, counts = store.counts(0, past), store.counts(past, self.end)
+        self.spans = [Span(*span) for span in zip(store.rows, pasts, counts, strict=True)]
+        padded = sum(counts) != len(counts) * tokens
+        self._real = store.real_slots(past, self.end) if padded else None
+
+    def positions(self) -> torch.Tensor:
+        """[batch, tokens], counting real tokens only, so that padding changes no bit."""
+        pasts = torch.tensor([[span.past] for span in self.spans])
+        if self._real is None:
+            return pasts + torch.arange(self.shape[1])
+        return (pasts + self._real.cumsum(1) - 1).clamp(min=0)
+
+    def pack(self, values: torch.Tensor) -> torch.Tensor:
+        """[batch or 1, tokens, n] to [real tokens, n]. It may share memory with `values`."""
+        values = values.expand(*self.shape, -1)
+        return (values.flatten(0, 1) if self._real is None else values[self._real]).contiguous()
+
+    def unpack(self, values: torch.Tensor) -> torch.Tensor:
+        """The reverse of `pack`, with zeros for padding."""
+        if self._real is None:
+            return values.view(*self.shape, -1)
+        padded = values.new_zeros(*self.shape, values.shape[-1])
+        padded[self._real] = values
+        return padded
+
+    def run(
+        self,
+        stack: LayerStack,
+        cache_layers: Sequence[PagedLayer],
+        hidden: torch.Tensor,
+        rotary: Sequence[Rotary],
+        finished: int | None = None,
+    ) -> torch.Tensor:
+        """Runs hidden [batch, tokens, size], which it may overwrite, through the stack."""
+        packed = self.pack(hidden)
+        stack.run(packed, self.spans, [(self.pack(cos), self.pack(sin)) for cos, sin in rotary], finished)
+        # Only now do the tokens count as cached, so an interrupt leaves the cache as it was.
+        for layer in cache_layers:
+            layer.slots = self.end
+        return self.unpack(packed)

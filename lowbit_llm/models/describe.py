@@ -1,0 +1,104 @@
+"""Reads one decoder layer through its family's facts into the struct that the kernels run."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..kernels import structs
+from ..kernels.attention import describe_attention
+from ..kernels.layers import check_layer
+from ..kernels.library import float_pointer
+from ..kernels.pages import PageShape
+from ..nn.extend import stock_class
+from ..nn.layers import LowBitLinear
+from ..nn.same_bits import norm_epsilon
+from .family import Family
+
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its class comes from the libraries whose behaviour the family files state."""
+    return stock_class(module).__module__.startswith(("transformers.", "torch."))
+
+
+def rotary_kinds(config: Any, family: Family) -> list[str | None]:
+    """The layer types that have a rotary table each."""
+    return sorted(set(config.layer_types)) if family.rotary_per_layer_type else [None]
+
+
+def describe_layer(
+    layer: nn.Module, index: int, config: Any, family: Family, shape: PageShape
+) -> tuple[structs.Layer, list[torch.Tensor]]:
+    """The struct, and the tensors that it points to. ValueError says why there is none."""
+    tensors: list[torch.Tensor] = []
+
+    def part(path: str) -> Any:
+        try:
+            return layer.get_submodule(path)
+        except AttributeError:
+            raise ValueError(f"it has no {path}") from None
+
+    def matrix(path: str) -> structs.Matrix:
+        linear = part(path)
+        if not isinstance(linear, LowBitLinear):
+            raise ValueError(f"its {path} is not low-bit")
+        weight, bias = linear.parsed()[0], linear._parameters["bias"]
+        tensors.extend([weight.data] if bias is None else [weight.data, bias.detach()])
+        return weight.to_struct(bias)
+
+    def norm(path: str | None, width: int) -> structs.Norm:
+        if path is None:
+            return structs.Norm()
+        module = part(path)
+        if not type(module).__name__.endswith("RMSNorm") or module.weight is None:
+            raise ValueError(f"its {path} is not a weighted RMS norm")
+        tensors.append(module.weight.detach())
+        pointer = float_pointer(module.weight, width)
+        return structs.Norm(pointer, norm_epsilon(module), family.norm_weight_offset)
+
+    for path, module in layer.named_modules():
+        if not is_stock(module) or "forward" in vars(module):
+            raise ValueError(f"its {path or 'forward'} has been replaced or wrapped")
+    attention, hidden_size = part("self_attn"), config.hidden_size
+    activation = type(part(family.activation)).__name__
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"its activation, {activation}, has no native version")
+    if not attention.is_causal:
+        raise ValueError("its attention is not causal")
+    soft_cap = getattr(config, family.attention_soft_cap) if family.attention_soft_cap else None
+    kind = config.layer_types[index] if family.rotary_per_layer_type else None
+
+    described = structs.Layer(
+        attention_norm=norm(family.attention_norm, hidden_size),
+        query_norm=norm(family.query_norm, shape.head_size),
+        key_norm=norm(family.key_norm, shape.head_size),
+        attention_output_norm=norm(family.attention_output_norm, hidden_size),
+        mlp_norm=norm(family.mlp_norm, hidden_size),
+        mlp_output_norm=norm(family.mlp_output_norm, hidden_size),
+        qkv=tuple(map(matrix, family.qkv)),
+        attention_output=matrix(family.attention_output),
+        gate_up=tuple(map(matrix, family.gate_up)),
+        down=matrix(family.down),
+        qkv_count=len(family.qkv),
+        gate_up_count=len(family.gate_up),
+        attention=describe_attention(
+            shape,
+            index,
+            config.num_attention_heads,
+            attention.scaling,
+            family.window(attention) or 0,
+            soft_cap or 0,
+        ),
+        rotary_table=rotary_kinds(config, family).index(kind) if family.uses_rotary(attention) else -1,
+        rotary_interleaved=family.rotary_interleaved,
+        activation=structs.ACTIVATIONS[_ACTIVATIONS[activation]],
+    )
+    check_layer(described, hidden_size)
+    return described, tensors

@@ -1,0 +1,1 @@
+"""Each module is named by a `model_type` and defines FAMILY."""

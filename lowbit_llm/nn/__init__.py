@@ -1,0 +1,1 @@
+"""Layers over packed weights, and the KV cache."""

@@ -1,0 +1,82 @@
+"""Linear, GPT-2's Conv1D and Embedding over packed weights."""
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..kernels import matrix as kernels
+from .extend import Transient, extend
+from .packed_module import PackedModule, packed_linear
+
+
+class _PackedProjection(PackedModule):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return packed_linear(input, *self.parsed(), self._parameters.get("bias"))
+
+
+class LowBitLinear(_PackedProjection):
+    in_features: int
+    out_features: int
+
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+
+class LowBitConv1D(_PackedProjection):
+    stores_transposed = True
+    nf: int
+    nx: int
+
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.nf, self.nx
+
+    def __repr__(self) -> str:
+        return f"Conv1D({self.extra_repr()})"
+
+
+class LowBitEmbedding(PackedModule):
+    num_embeddings: int
+    embedding_dim: int
+
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return kernels.decode_rows(self.parsed()[1], input)
+
+
+# A subclass with a forward of its own, such as Gemma's scaled embedding, needs the packed methods
+# between itself and the torch class, so that its `super().forward` reaches them.
+class _UnderLinear(LowBitLinear, nn.Linear): ...  # type: ignore[misc]
+
+
+class _UnderConv1D(LowBitConv1D, Conv1D): ...
+
+
+class _UnderEmbedding(LowBitEmbedding, nn.Embedding): ...  # type: ignore[misc]
+
+
+_KINDS: dict[type, tuple[type, type]] = {
+    nn.Linear: (LowBitLinear, _UnderLinear),
+    Conv1D: (LowBitConv1D, _UnderConv1D),
+    nn.Embedding: (LowBitEmbedding, _UnderEmbedding),
+}
+PACKABLE = tuple(_KINDS)
+
+
+def float_matrix(module: nn.Module) -> torch.Tensor:
+    """A packable module's float weight as [outputs, inputs]."""
+    weight = module.get_parameter("weight").detach()
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def install_packed(module: nn.Module, packed: nn.Parameter) -> None:
+    """Makes a packable module run on `packed`. Raises ValueError if that does not fit."""
+    kind = next(kind for kind in _KINDS if isinstance(module, kind))
+    over, under = _KINDS[kind]
+    if not isinstance(module, PackedModule):
+        extend(module, over if type(module) is kind else under, override=type(module) is kind)
+    assert isinstance(module, PackedModule)
+    module._parameters["weight"] = packed
+    module._lowbit_parsed = Transient()
+    module.parsed()

@@ -1,0 +1,1 @@
+"""Turns float weights into packed ones: which, in what format, and with what statistics."""

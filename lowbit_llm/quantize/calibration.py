@@ -1,0 +1,73 @@
+"""The short input that shows which channels of each layer matter."""
+
+import inspect
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import nn
+
+_QUESTION = (
+    "Why do ships made of steel float? Answer briefly, then show a small program.\n"
+    "请用中文再解释一遍。"
+)
+_ANSWER = """A hull pushes aside water that weighs as much as the whole ship, so its *average* \
+density matters, not the metal's. In 1843 a 98-metre iron liner surprised crowds who expected her \
+to sink. "It's the air inside," an engineer told them.
+
+```python
+def draught(mass_kg: float, area: float, rho=1025.0):
+    # depth below the waterline, in metres
+    if area <= 0:
+        raise ValueError(f"bad area: {area}")
+    return mass_kg / (rho * area)
+```
+
+1. For 3,600 tonnes on 750 m², that gives 3600000 / (1025 × 750) ≈ 4.7 m.
+2. Fresh water is lighter, so she sits 2.5% deeper.
+
+船体排开的水和整条船一样重，所以它能浮起来。"""
+
+_MOST_TOKENS = 384
+_RANDOM_TOKENS = 256
+
+
+def takes_text(model: nn.Module) -> bool:
+    takes_ids = "input_ids" in inspect.signature(model.forward).parameters
+    return takes_ids and getattr(model, "main_input_name", None) == "input_ids"
+
+
+def _text_ids(tokenizer: Any) -> list[int]:
+    if getattr(tokenizer, "chat_template", None):
+        messages = [
+            {"role": "user", "content": _QUESTION},
+            {"role": "assistant", "content": _ANSWER},
+        ]
+        try:
+            return list(tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"])
+        except TemplateError:
+            pass  # A template made for other roles or contents: the bare text serves too.
+    return list(tokenizer(text=f"{_QUESTION}\n\n{_ANSWER}")["input_ids"])
+
+
+def calibration_inputs(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
+    """Arguments for one forward call. Without a tokenizer, they are seeded random token ids.
+
+    Those still reveal the channels that are large for every token, and those of the first token.
+    """
+    config = model.config.get_text_config()
+    vocabulary = model.get_input_embeddings().num_embeddings
+    if tokenizer is None:
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(vocabulary, (_RANDOM_TOKENS,), generator=generator)
+        if isinstance(getattr(config, "bos_token_id", None), int):
+            ids[0] = config.bos_token_id
+    else:
+        ids = torch.tensor(_text_ids(tokenizer))
+    # RoBERTa's first two positions are reserved.
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    ids = ids[: min(_MOST_TOKENS, positions - 2) if positions > 2 else _MOST_TOKENS] % vocabulary
+    ids = ids[None, None] if type(model).__name__.endswith("ForMultipleChoice") else ids[None]
+    if getattr(model.config, "is_encoder_decoder", False):
+        return {"input_ids": ids, "decoder_input_ids": ids}
+    return {"input_ids": ids}

@@ -1,0 +1,33 @@
+"""Refuses a model that cannot fit before any of it is read."""
+
+import math
+from pathlib import Path
+
+import psutil
+from torch import nn
+
+from ..formats import packed_shape
+from .selection import Weight
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available_bytes() -> int:
+    limits = [Path(name).read_text().strip() for name in _CONTAINER_LIMITS if Path(name).exists()]
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    return int(min([free, *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def converted_bytes(model: nn.Module, weights: list[Weight]) -> int:
+    packed = {id(module._parameters["weight"]) for weight in weights for module in weight.modules}
+    floats = sum(4 * tensor.numel() for tensor in model.parameters() if id(tensor) not in packed)
+    return floats + sum(math.prod(packed_shape(w.format, *w.shape)) for w in weights)
+
+
+def require_memory(name: str, needed: int) -> None:
+    available = available_bytes()
+    if needed > available:
+        raise MemoryError(
+            f"{name} needs {needed / 1e9:.1f} GB of memory in low bits, and {available / 1e9:.1f} "
+            "GB is available. Close other programs, or choose a smaller model or format."
+        )

@@ -1,0 +1,127 @@
+"""Our part in transformers' `from_pretrained`."""
+
+import os
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import HfQuantizer
+
+from ..formats import FORMATS
+from ..nn.layers import PACKABLE, install_packed
+from .conversion import convert_model
+from .memory_check import converted_bytes, require_memory
+from .selection import select_weights
+
+
+def _tensors_in(files: list[str]) -> dict[str, torch.Tensor]:
+    """Shapes and dtypes only. transformers' own errors would not name a damaged file."""
+    tensors = {}
+    for file in files:
+        try:
+            tensors.update(load_state_dict(file, map_location="meta"))
+        except Exception as error:
+            raise OSError(
+                f"{file} is truncated or damaged ({error}). Download or save the model again."
+            ) from error
+    return tensors
+
+
+def _was_loaded(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+class LowBitQuantizer(HfQuantizer):
+    """Lets transformers map the checkpoint, float or packed, and does the rest afterwards.
+
+    Its per-tensor hook is of no use here: that runs before the model can be calibrated.
+    """
+
+    is_trainable = True
+    source_dtype = torch.float32
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        devices = device_map.values() if isinstance(device_map, dict) else [device_map]
+        if any(str(device) not in ("None", "auto", "cpu") for device in devices):
+            raise ValueError(f"Low-bit models run on the CPU. Remove device_map={device_map!r}.")
+
+    def update_device_map(self, device_map: Any) -> None:
+        return None
+
+    def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        self.source_dtype = dtype or torch.float32
+        return torch.float32
+
+    def param_needs_quantization(self, model: nn.Module, param_name: str, **kwargs: Any) -> bool:
+        """In a packed checkpoint this only waives transformers' shape check, for ours."""
+        owner, _, attribute = param_name.rpartition(".")
+        packable = attribute == "weight" and isinstance(model.get_submodule(owner), PACKABLE)
+        return bool(self.pre_quantized) and packable
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        files = checkpoint_files or []
+        self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
+        stored = _tensors_in(files).values()
+        if self.pre_quantized:
+            require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
+            self.shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+            return
+        weights = select_weights(model, self.quantization_config)
+        require_memory(self.source_name, converted_bytes(model, weights))
+        # A parameter that already has its checkpoint's dtype is loaded as a view of the file.
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in stored:
+            sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+        dtype = sizes.most_common(1)[0][0] if sizes else self.source_dtype
+        for weight in weights:
+            for module in weight.modules:
+                module.weight.data = module.weight.data.to(dtype)  # type: ignore[union-attr]
+
+    def finish_loading(self, model: Any, tokenizer: Any) -> None:
+        # A saved checkpoint has the model's own tensor names, whatever layout it came from.
+        model._weight_conversions = []
+        fresh = {name for name, parameter in model.named_parameters() if not _was_loaded(parameter)}
+        if self.pre_quantized:
+            self._check_complete(model, fresh)
+            self._install_packed(model)
+        else:
+            # A new task head stays in float, to be trained.
+            weights = select_weights(model, self.quantization_config)
+            weights = [weight for weight in weights if weight.name not in fresh]
+            calibrated = FORMATS[self.quantization_config.format].rotated
+            convert_model(model, weights, calibrated, tokenizer, owns_sources=True)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in fresh and parameter.is_floating_point())
+
+    def _check_complete(self, model: Any, fresh: set[str]) -> None:
+        """Under another class than it was saved from, only the body has to be there."""
+        if type(model).__name__ not in (model.config.architectures or ()):
+            body = "" if model.base_model is model else f"{model.base_model_prefix}."
+            fresh = {name for name in fresh if name.startswith(body) and "pooler." not in name}
+        if fresh:
+            raise self._mismatch(min(fresh), "it is missing")
+
+    def _install_packed(self, model: nn.Module) -> None:
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            if parameter.dtype == torch.int8 and self.param_needs_quantization(model, name):
+                try:
+                    install_packed(model.get_submodule(name.rpartition(".")[0]), parameter)
+                except ValueError as error:
+                    raise self._mismatch(name, str(error)) from None
+            elif parameter.shape != self.shapes[name]:
+                shapes = tuple(parameter.shape), tuple(self.shapes[name])
+                raise self._mismatch(name, "it has shape {} where {} is needed".format(*shapes))
+        del self.shapes
+
+    def _mismatch(self, name: str, problem: str) -> ValueError:
+        return ValueError(
+            f"Cannot load {name} from {self.source_name}: {problem}. If the files are damaged or "
+            "belong to different models, convert the original model and save it again."
+        )

@@ -1,0 +1,102 @@
+"""Chooses which weights are packed, and in which format."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ..formats import FORMATS, Format
+from ..models.patch import find_decoders
+from ..nn.layers import PACKABLE, float_matrix
+from .config import LowBitConfig
+
+# A router's rounding would change which experts run.
+_ROUTER_NAMES = ("gate", "router")
+
+
+@dataclass(eq=False)
+class Weight:
+    """One matrix, with every module that is tied to it."""
+
+    name: str
+    modules: list[nn.Module]
+    format: Format
+    # All weights that take the same input, this one included. They share an input scale, so that
+    # a fused layer rounds that input once.
+    siblings: list["Weight"] = field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = float_matrix(self.modules[0]).shape
+        return rows, columns
+
+
+def _vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
+    found = []
+    for module in model.modules():
+        try:
+            found.append(getattr(module, getter)())
+        except (AttributeError, NotImplementedError):
+            continue
+    return [module for module in found if isinstance(module, PACKABLE)]
+
+
+def _owners_by_weight(model: nn.Module) -> list[dict[str, nn.Module]]:
+    """Parameter names and their modules, grouped by tie. On the meta device ties are only names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    tied_to = getattr(model, "all_tied_weights_keys", {})
+    groups: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    for name, parameter in parameters.items():
+        source = parameters.get(tied_to.get(name, name), parameter) if parameter.is_meta else parameter
+        groups[id(source)][name] = model.get_submodule(name.rpartition(".")[0])
+    return list(groups.values())
+
+
+def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
+    for part in config.modules_to_not_convert:
+        if not any(part in name for name, _ in model.named_modules(remove_duplicate=False)):
+            raise ValueError(
+                f"modules_to_not_convert has {part!r}, which is part of no module's name. "
+                "model.named_modules() lists the names."
+            )
+    tables = _vocabulary_modules(model, "get_input_embeddings")
+    heads = _vocabulary_modules(model, "get_output_embeddings")
+    vocabulary = min((t.num_embeddings for t in tables if isinstance(t, nn.Embedding)), default=0)
+
+    def is_packable(name: str, module: nn.Module) -> bool:
+        module_name, _, attribute = name.rpartition(".")
+        if attribute != "weight" or not isinstance(module, PACKABLE):
+            return False
+        weight = module._parameters["weight"]
+        if weight is None or weight.dim() != 2 or not weight.is_floating_point() or not weight.numel():
+            return False
+        # Tables of positions, segments and attention biases are small, and added unattenuated.
+        if isinstance(module, nn.Embedding) and (module.num_embeddings < vocabulary or module.max_norm):
+            return False
+        return module_name.rpartition(".")[2] not in _ROUTER_NAMES and not any(
+            part in module_name for part in config.modules_to_not_convert
+        )
+
+    format, weights = FORMATS[config.format], []
+    for owners in _owners_by_weight(model):
+        modules = list(dict.fromkeys(owners.values()))
+        packable = all(is_packable(name, module) for name, module in owners.items())
+        if packable and len({float_matrix(module).stride() for module in modules}) == 1:
+            by_token = any(isinstance(module, nn.Embedding) or module in heads for module in modules)
+            chosen = FORMATS["int6"] if by_token and format.bits < 6 else format
+            weights.append(Weight(next(iter(owners)), modules, chosen))
+    _link_siblings(model, weights)
+    return weights
+
+
+def _link_siblings(model: nn.Module, weights: list[Weight]) -> None:
+    for weight in weights:
+        weight.siblings = [weight]
+    by_name = {weight.name: weight for weight in weights}
+    for prefix, decoder, family in find_decoders(model):
+        for index in range(len(decoder.layers)):
+            for paths in (family.qkv, family.gate_up):
+                names = [f"{prefix}.layers.{index}.{path}.weight".lstrip(".") for path in paths]
+                siblings = [by_name[name] for name in names if name in by_name]
+                for weight in siblings:
+                    weight.siblings = siblings

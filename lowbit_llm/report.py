@@ -1,0 +1,118 @@
+"""explain(): what is stored, and which path each layer takes."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .kernels.library import active_isa
+from .models import family_names
+from .models.decoder import FusedDecoder
+from .models.patch import find_decoders
+from .nn.layers import PACKABLE
+from .nn.packed_module import PackedModule
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    name: str
+    format: str  # a low-bit format, or a float dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    tied_to: str | None  # the weight that stores these bytes, if another does
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    fused: bool
+    reason: str | None  # why not
+    last_call_reason: str | None  # why the latest call was not fused, if it was not
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    instruction_set: str
+    threads: int
+    kv_cache: str
+    nbytes: int  # of all parameters
+    weights: tuple[WeightReport, ...]
+    layers: tuple[LayerReport, ...]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.nbytes / 1e6:,.1f} MB of parameters; {self.instruction_set} kernels on "
+            f"{self.threads} threads; KV cache: {self.kv_cache}",
+        ]
+        sizes: Counter[str] = Counter()
+        for weight in self.weights:
+            sizes[weight.format] += 0 if weight.tied_to else weight.nbytes
+        lines += [f"  {format}: {size / 1e6:,.1f} MB" for format, size in sizes.most_common()]
+        lines.append("Layers")
+        for layer in self.layers:
+            path = "fused" if layer.fused else f"own forward: {layer.reason}"
+            if layer.fused and layer.last_call_reason:
+                path += f" (own forward in the last call: {layer.last_call_reason})"
+            lines.append(f"  {layer.name}: {path}")
+        lines.append("Weights")
+        for weight in self.weights:
+            size = f"tied to {weight.tied_to}" if weight.tied_to else f"{weight.nbytes:,} bytes"
+            lines.append(f"  {weight.name}: {weight.format} {list(weight.shape)}, {size}")
+        return "\n".join(lines)
+
+
+def _report_weights(model: nn.Module) -> list[WeightReport]:
+    reports, first_owner = [], dict[int, str]()
+    for name, module in model.named_modules():
+        if isinstance(module, PACKABLE) and (stored := module._parameters.get("weight")) is not None:
+            packed = isinstance(module, PackedModule)
+            format = module.parsed()[0].format.name if packed else str(stored.dtype).split(".")[1]  # type: ignore[operator]
+            owner = first_owner.setdefault(id(stored), name)
+            shape, tied_to = tuple(module.weight.shape), None if owner == name else owner
+            reports.append(WeightReport(name, format, shape, stored.nbytes, tied_to))
+    return reports
+
+
+def _report_layers(model: nn.Module) -> list[LayerReport]:
+    reports = []
+    for prefix, decoder, _ in find_decoders(model):
+        if isinstance(decoder, FusedDecoder):
+            with torch.no_grad():
+                problem = decoder.settings_problem({})
+                reasons = [reason or problem for reason in decoder.fusion_plan().reasons_now()]
+            last = dict(enumerate(decoder._lowbit_last_reasons.value or ()))
+        else:
+            packed = any(isinstance(module, PackedModule) for module in decoder.modules())
+            why = "optimize_model is off" if packed else "its weights are not low-bit"
+            reasons, last = [why] * len(decoder.layers), {}
+        reports += [
+            LayerReport(f"{prefix}.layers.{i}".lstrip("."), reason is None, reason, last.get(i))
+            for i, reason in enumerate(reasons)
+        ]
+    if reports:
+        return reports
+    kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    reason = f"{kind} is not one of the fused families ({', '.join(family_names())})"
+    if kind in family_names():
+        reason = "it runs a checkpoint's own code"
+    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    outermost = [
+        f"{name}.{index}"
+        for name, stack in stacks
+        if not any(name.startswith(f"{other}.") for other, _ in stacks)
+        for index in range(len(stack))
+    ]
+    return [LayerReport(name, False, reason, None) for name in outermost or ["the model"]]
+
+
+def explain(model: nn.Module) -> Report:
+    """Formats, bytes, and the path of each layer with its reason. Print it, or read its fields."""
+    return Report(
+        instruction_set=active_isa(),
+        threads=torch.get_num_threads(),
+        kv_cache=getattr(model, "_lowbit_cache_format", None) or "transformers' own",
+        nbytes=sum(parameter.nbytes for parameter in model.parameters()),
+        weights=tuple(_report_weights(model)),
+        layers=tuple(_report_layers(model)),
+    )
