@@ -15,6 +15,8 @@ from .auto import (
     AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
 )
+from .chat.conversation import Chat
+from .chatglm import register as _register_chatglm
 from .in_memory import optimize_model
 from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
 from .quantize.dequantize import dequantize
@@ -35,9 +37,11 @@ __all__ = [
     "AutoModelForSpeechSeq2Seq",
     "AutoModelForTokenClassification",
     "AutoTokenizer",
+    "Chat",
     "dequantize",
     "explain",
     "optimize_model",
 ]
 
 _keep_old_name_quiet()
+_register_chatglm()

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.quantizers import register_quantizer
 
+from .chat.methods import ChatMethods
 from .checkpoints.origin import Origin
 from .checkpoints.save import save_checkpoint
 from .generation.generate import FastGeneration
@@ -90,6 +91,7 @@ def equip(model: Any, origin: Origin | None, optimize: Optimize, kv_cache: Cache
     model._lowbit_cache_format = (kv_cache or "float16") if optimize and origin else None
     if isinstance(model, GenerationMixin):
         extend(model, FastGeneration)
+        extend(model, ChatMethods, override=False)
     if optimize and origin is not None:
         fuse(model, int8_cache=kv_cache == "int8")
     if optimize == "require":

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
 from .packed import PackedWeight
+from .table import Format
 
 _NARROW_BOUND = 32
 
@@ -40,6 +41,23 @@ def unpack(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
         return values.transpose(1, 2).flatten(0, 1)[: weight.rows]
 
     return by_row(levels), by_row(scales[..., None]), by_row(minimums[..., None])
+
+
+def encode(format: Format, codes: torch.Tensor, scales: torch.Tensor) -> PackedWeight:
+    """Packs given uint8 codes [rows, columns] and float16 scales [rows, groups or 1] unchanged."""
+    if format.bits not in (4, 8) or format.has_minimum or format.rotated:
+        raise ValueError(f"{format.name} cannot take codes as they are")
+    rows, columns = codes.shape
+    weight = PackedWeight.allocate(format, rows, torch.ones(columns))
+    panels, groups, _ = weight.blocks.shape
+    codes = F.pad(codes, (0, -columns % GROUP_SIZE, 0, -rows % PANEL_ROWS))
+    lines = codes.view(panels, PANEL_ROWS, groups, -1, 4).permute(0, 2, 3, 1, 4)
+    if format.bits == 4:
+        lines = lines[:, :, 0::2] | lines[:, :, 1::2] << 4
+    scales = F.pad(scales.half().expand(rows, groups), (0, 0, 0, -rows % PANEL_ROWS))
+    scale_bytes = scales.view(panels, PANEL_ROWS, groups).mT.contiguous().view(torch.uint8)
+    weight.blocks.copy_(torch.cat((scale_bytes, lines.flatten(2)), dim=-1))
+    return weight
 
 
 def decode(weight: PackedWeight) -> torch.Tensor:

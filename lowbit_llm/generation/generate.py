@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.cache_utils import DynamicCache
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..models.decoder import FusedDecoder
-from ..nn.cache import adopt, page_plain_layers
+from ..nn.cache import adopt, is_plain_dynamic, page_plain_layers
 from ..nn.cache_argument import CACHE_ARGUMENT
 from .loop import decode
 from .steppers import FusedStepper, rope_boundary
@@ -20,7 +19,7 @@ _KNOWN_ARGUMENTS = {CACHE_ARGUMENT, "attention_mask", "position_ids", "use_cache
 def use_pages(model: Any, cache: Any) -> None:
     """Gives a new DynamicCache our layers, if the model is optimized."""
     format = getattr(model, "_lowbit_cache_format", None)
-    if format is None or type(cache) is not DynamicCache or cache.offloading:
+    if format is None or not is_plain_dynamic(cache):
         return
     decoder = model.get_decoder()
     if isinstance(decoder, FusedDecoder) and decoder.fusion_plan().page_shape.is_supported:

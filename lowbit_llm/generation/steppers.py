@@ -12,7 +12,7 @@ from ..models.call import PackedCall, padding_problem
 from ..models.decoder import FusedDecoder
 from ..models.describe import is_stock
 from ..models.plan import has_hooks
-from ..nn.cache import adopt
+from ..nn.cache import adopt, holds_every_token
 from ..nn.cache_argument import CACHE_ARGUMENT
 
 # Called with the number of tokens of this feed that are in the cache so far.
@@ -136,18 +136,39 @@ class FusedStepper:
 class ForwardStepper:
     """Calls the model's forward, for one unpadded sequence."""
 
-    def __init__(self, model: Any, cache: Cache) -> None:
+    def __init__(self, model: Any, cache: Cache, has_past: bool) -> None:
         self._model, self._options = model, {CACHE_ARGUMENT: cache, "use_cache": True}
-        self._cache = cache
+        self._is_recurrent, self._has_past = not holds_every_token(cache), has_past
         self._boundary = rope_boundary(model.config)[0]
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
             self._options["logits_to_keep"] = 1
 
     def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
         tokens = ids.shape[1]
-        in_one_piece = self._boundary != float("inf") or not self._cache.is_croppable
-        for start, end in [(0, tokens)] if in_one_piece else chunk_bounds(tokens):
+        if self._is_recurrent and self._has_past:
+            # Some recurrent layers continue from their state only when given a single token.
+            bounds = [(start, start + 1) for start in range(tokens)]
+        elif self._is_recurrent or self._boundary != float("inf"):
+            bounds = [(0, tokens)]
+        else:
+            bounds = chunk_bounds(tokens)
+        self._has_past = True
+        for start, end in bounds:
             logits = self._model(input_ids=ids[:, start:end], **self._options).logits
             if on_progress is not None:
                 on_progress(end)
+        return logits[:, -1].float()  # type: ignore[no-any-return]
+
+
+class UncachedStepper:
+    """For `use_cache=False`: runs the whole text again at every step."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._fed = model, list[torch.Tensor]()
+
+    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
+        self._fed.append(ids)
+        logits = self._model(input_ids=torch.cat(self._fed, dim=1), use_cache=False).logits
+        if on_progress is not None:
+            on_progress(ids.shape[1])
         return logits[:, -1].float()  # type: ignore[no-any-return]

@@ -3,8 +3,11 @@
 import ctypes
 import mmap
 import sys
+from pathlib import Path
 
 import torch
+
+_LIBC = ctypes.CDLL(None)
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
@@ -15,9 +18,6 @@ def _advise(tensor: torch.Tensor, advice: int) -> None:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
-_LIBC = ctypes.CDLL(None)
-
-
 def allocate_bytes(count: int) -> torch.Tensor:
     """Uninitialized int8 memory that kernels will stream: huge pages save a TLB miss per 4 KB."""
     data = torch.empty(count, dtype=torch.int8, device="cpu")
@@ -26,8 +26,19 @@ def allocate_bytes(count: int) -> torch.Tensor:
     return data
 
 
-def discard(tensor: torch.Tensor) -> None:
-    """Gives back a tensor's memory while its file stays mapped. Its values are lost."""
+def is_file_backed(tensor: torch.Tensor) -> bool:
+    if sys.platform != "linux":
+        return False
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, _, _, _, inode = line.split()[:5]
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        if start <= tensor.data_ptr() < end:
+            return inode != b"0" and tensor.data_ptr() + tensor.nbytes <= end
+    return False
+
+
+def evict(tensor: torch.Tensor) -> None:
+    """Drops a file-backed tensor from resident memory. A later read gives the file's values."""
     if sys.platform == "linux" and tensor.is_contiguous():
         _advise(tensor, mmap.MADV_DONTNEED)
 

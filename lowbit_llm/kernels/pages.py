@@ -23,9 +23,13 @@ class PageShape(NamedTuple):
         return self.head_size % 16 == 0 and 0 < self.head_size <= structs.MAX_HEAD_SIZE
 
     @property
+    def token_bytes(self) -> int:
+        head_bytes = self.head_size + 4 if self.int8 else 2 * self.head_size
+        return self.layers * self.kv_heads * 2 * head_bytes
+
+    @property
     def nbytes(self) -> int:
-        token_bytes = self.head_size + 4 if self.int8 else 2 * self.head_size
-        return self.layers * self.kv_heads * 2 * PAGE_TOKENS * token_bytes
+        return PAGE_TOKENS * self.token_bytes
 
     def fields(self, page: torch.Tensor) -> list[torch.Tensor]:
         """Views [layers, kv_heads, tokens, n] of keys and values and then, with int8, scales."""

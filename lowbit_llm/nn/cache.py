@@ -205,6 +205,13 @@ class PagedOnFirstUse(DynamicLayer):
         return self.update(key_states, value_states, *args, **kwargs)
 
 
+def is_plain_dynamic(cache: object) -> bool:
+    """A subclass with an `update` of its own must see every key, so it keeps its layers."""
+    if not isinstance(cache, DynamicCache):
+        return False
+    return type(cache).update is DynamicCache.update and not cache.offloading
+
+
 def adopt(cache: Cache, shape: PageShape) -> KVStore | None:
     """The cache's store. An empty DynamicCache is given one; other caches have none."""
     layers = getattr(cache, "layers", [])
@@ -218,11 +225,16 @@ def adopt(cache: Cache, shape: PageShape) -> KVStore | None:
         shared = all(getattr(layer, "store", None) is store for layer in layers)
         return store if shared else None
     plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    if type(cache) is not DynamicCache or cache.offloading or not plain or cache.get_seq_length():
+    if not is_plain_dynamic(cache) or not plain or cache.get_seq_length():
         return None
     store = KVStore(shape)
     cache.layers = [PagedLayer(store, index) for index in range(shape.layers)]
     return store
+
+
+def holds_every_token(cache: Cache) -> bool:
+    """Whether all layers keep keys and values token by token, as opposed to a running state."""
+    return all(type(layer) in (PagedLayer, PagedOnFirstUse, DynamicLayer) for layer in cache.layers)
 
 
 def page_plain_layers(cache: Cache, int8: bool) -> None:

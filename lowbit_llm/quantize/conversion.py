@@ -102,7 +102,7 @@ def _make_rest_float32(model: nn.Module, weights: list[Weight], owns_sources: bo
 def convert_model(
     model: nn.Module, weights: list[Weight], calibrated: bool, tokenizer: Any, owns_sources: bool
 ) -> None:
-    """With `owns_sources`, nobody else holds the float weights, and they are destroyed."""
+    """With `owns_sources`, the float weights are unmodified views of a file, or ours alone."""
     _make_rest_float32(model, weights, owns_sources)
     with logging.tqdm(total=len(weights), desc="Converting to low bits") as progress:
         conversion = _Conversion(weights, owns_sources, progress)

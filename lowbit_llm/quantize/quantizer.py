@@ -16,12 +16,15 @@ from .memory_check import converted_bytes, require_memory
 from .selection import select_weights
 
 
-def _tensors_in(files: list[str]) -> dict[str, torch.Tensor]:
-    """Shapes and dtypes only. transformers' own errors would not name a damaged file."""
+def read_tensors(files: list[str], device: str) -> dict[str, torch.Tensor]:
+    """Maps the files or, on the meta device, reads their shapes.
+
+    transformers' own errors would not name a damaged file.
+    """
     tensors = {}
     for file in files:
         try:
-            tensors.update(load_state_dict(file, map_location="meta"))
+            tensors.update(load_state_dict(file, map_location=device))
         except Exception as error:
             raise OSError(
                 f"{file} is truncated or damaged ({error}). Download or save the model again."
@@ -68,7 +71,9 @@ class LowBitQuantizer(HfQuantizer):
     ) -> None:
         files = checkpoint_files or []
         self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
-        stored = _tensors_in(files).values()
+        # A state dict is its caller's, unless the model's own loader read it.
+        self.owns_sources = bool(files) or getattr(model, "reads_own_checkpoint", False)
+        stored = read_tensors(files, "meta").values()
         if self.pre_quantized:
             require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
             self.shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
@@ -96,7 +101,7 @@ class LowBitQuantizer(HfQuantizer):
             weights = select_weights(model, self.quantization_config)
             weights = [weight for weight in weights if weight.name not in fresh]
             calibrated = FORMATS[self.quantization_config.format].rotated
-            convert_model(model, weights, calibrated, tokenizer, owns_sources=True)
+            convert_model(model, weights, calibrated, tokenizer, self.owns_sources)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
 

@@ -7,7 +7,7 @@ import torch
 from ..formats import Format, PackedWeight
 from ..kernels import matrix as kernels
 from ..kernels.library import NotFiniteError
-from ..kernels.memory import discard
+from ..kernels.memory import evict, is_file_backed
 from ..kernels.structs import PANEL_ROWS
 
 _SLAB_ELEMENTS = 1 << 20
@@ -62,7 +62,8 @@ def pack(
     name: str = "The weight",
     consume: bool = False,
 ) -> PackedWeight:
-    """With `consume`, the memory of `matrix` is given back as it is read."""
+    """With `consume`, a matrix that is a view of a file leaves memory as it is read."""
+    consume = consume and is_file_backed(matrix)
     rows, columns = matrix.shape
     packed = PackedWeight.allocate(format, rows, input_scale)
     struct = packed.to_struct()
@@ -75,7 +76,7 @@ def pack(
             raise not_finite_error(name) from None
         if consume:
             # From the start, because reading one slab maps pages of the one before it again.
-            discard(matrix[: first + slab_rows])
+            evict(matrix[: first + slab_rows])
     if consume:
-        discard(matrix.T)
+        evict(matrix.T)
     return packed

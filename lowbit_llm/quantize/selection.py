@@ -31,6 +31,11 @@ class Weight:
         return rows, columns
 
 
+def vocabulary_format(format: Format) -> Format:
+    """For embeddings and the output head, whose errors no later layer averages out."""
+    return FORMATS["int6"] if format.bits < 6 else format
+
+
 def _vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
     found = []
     for module in model.modules():
@@ -83,7 +88,7 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
         packable = all(is_packable(name, module) for name, module in owners.items())
         if packable and len({float_matrix(module).stride() for module in modules}) == 1:
             by_token = any(isinstance(module, nn.Embedding) or module in heads for module in modules)
-            chosen = FORMATS["int6"] if by_token and format.bits < 6 else format
+            chosen = vocabulary_format(format) if by_token else format
             weights.append(Weight(next(iter(owners)), modules, chosen))
     _link_siblings(model, weights)
     return weights

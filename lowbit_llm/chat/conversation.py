@@ -1,0 +1,179 @@
+"""Chat: a conversation that holds its own history and cache."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from .dialect import dialect_of
+from .history import Message, new_message, to_messages
+from .notebook import NotebookView, ShownText, in_notebook
+from .options import split_options, token_limit
+from .prefix_cache import ChatCache
+from .storage import load_chat, save_chat
+from .token_stream import PrefillProgress
+from .turn import Reply, Turn, TurnStats
+
+
+def _turn_starts(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
+def _text_of(reply: Reply) -> str:
+    if isinstance(reply.response, str):
+        return reply.response
+    return "{metadata}\n{content}".format(**reply.messages[-1])
+
+
+class Chat:
+    """A conversation with a model.
+
+    Args:
+        model: A decoder-only transformers model.
+        tokenizer: Its tokenizer.
+        system: A system message.
+        history: Earlier (question, reply) pairs or messages.
+        when_full: "error", or "drop" to forget the oldest turns but keep the system message.
+        **options: Defaults for each turn: options of `generate` and chat template variables.
+
+    Attributes:
+        history: The messages. They may be edited freely between turns.
+        stats: Token counts and speed of each turn that was started.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        system: str | None = None,
+        history: Any = None,
+        when_full: Literal["error", "drop"] = "error",
+        **options: Any,
+    ) -> None:
+        if when_full not in ("error", "drop"):
+            raise ValueError(f'when_full must be "error" or "drop", not {when_full!r}.')
+        self.history = to_messages(history)
+        if system is not None:
+            self.history.insert(0, new_message(system, "system"))
+        self.stats: list[TurnStats] = []
+        self._model, self._dialect = model, dialect_of(model, tokenizer)
+        self._when_full, self._options = when_full, options
+        self._cache: ChatCache | None = None
+        self._running: Turn | None = None
+
+    def send(self, text: str, *, role: str = "user", **options: Any) -> str:
+        """Returns the reply; in Jupyter it also shows it as it grows.
+
+        Takes the options of `stream`. After an interrupt, the history has as much of the reply as
+        there was, and without any it does not have the question either.
+        """
+        return self._collect([*to_messages(self.history), new_message(text, role)], options)
+
+    def stream(self, text: str, *, role: str = "user", **options: Any) -> Iterator[str]:
+        """Yields the reply piece by piece.
+
+        `options` override the chat's own for this turn. `on_progress` is called with the prompt's
+        `total`, `cached` and `processed` tokens as it is read.
+        """
+        shown = ""
+        for reply in self._run([*to_messages(self.history), new_message(text, role)], options):
+            if piece := reply[len(os.path.commonprefix([shown, reply])) :]:
+                shown = reply
+                yield piece
+
+    def regenerate(self, **options: Any) -> str:
+        """Replaces the last reply with a new one."""
+        messages = to_messages(self.history)
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not _turn_starts(messages):
+            raise ValueError("There is no reply to regenerate. Send a message first.")
+        return self._collect(messages, options)
+
+    def undo(self) -> str:
+        """Removes the last question and all after it. Returns that question."""
+        messages = to_messages(self.history)
+        starts = _turn_starts(messages)
+        if not starts:
+            raise ValueError("There is no turn to undo.")
+        self.history, self._running = messages[: starts[-1]], None
+        return str(messages[starts[-1]]["content"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes history, options and cache to one file, atomically."""
+        history = to_messages(self.history)
+        state = {"history": history, "options": self._options, "when_full": self._when_full}
+        save_chat(Path(path), state, self._model, self._cache)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: Any,
+        tokenizer: Any,
+        *,
+        history_only: bool = False,
+        **options: Any,
+    ) -> "Chat":
+        """Resumes a saved chat. Another model is refused, unless `history_only` is set.
+
+        `options`, and `when_full`, override the saved ones.
+        """
+        state, cache = load_chat(Path(path), model, history_only)
+        options = {"when_full": state["when_full"], **state["options"], **options}
+        chat = cls(model, tokenizer, history=state["history"], **options)
+        chat._cache = cache
+        return chat
+
+    def _without_oldest_turns(self, messages: list[Message], options: dict[str, Any]) -> list[Message]:
+        for_generate, for_template = split_options(options)
+        limit = token_limit(self._model, for_generate)
+        room = limit - min(for_generate.get("max_new_tokens") or limit // 4, limit // 2)
+
+        def length(candidate: list[Message]) -> int:
+            return len(self._dialect.prompt_ids(candidate, for_template))
+
+        if length(messages) <= room:
+            return messages
+        # Dropping a turn means reading all the others again, so a quarter of the room is freed.
+        kept = messages
+        for start in _turn_starts(messages)[1:]:
+            kept = [each for each in messages[:start] if each["role"] == "system"] + messages[start:]
+            if length(kept) <= room * 3 // 4:
+                break
+        return kept
+
+    def _run(
+        self, messages: list[Message], options: dict[str, Any], view: NotebookView | None = None
+    ) -> Iterator[str]:
+        """Yields the text so far. The history is complete at every yield."""
+        options = {**self._dialect.default_options, **self._options, **options}
+        listeners = [options.pop("on_progress", None), view and view.show_progress]
+
+        def on_progress(progress: PrefillProgress) -> None:
+            for listener in filter(None, listeners):
+                listener(progress)
+
+        if self._when_full == "drop":
+            messages = self._without_oldest_turns(messages, options)
+        turn = Turn(self._model, self._dialect, messages, self._cache, options, on_progress)
+        self._running, self._cache = turn, turn.cache
+        self.stats.append(turn.stats)
+        for reply in turn:
+            self.history = messages + reply.messages
+            yield _text_of(reply)
+            if self._running is not turn:  # a later turn or an undo has taken over
+                return
+
+    def _collect(self, messages: list[Message], options: dict[str, Any]) -> str:
+        view = NotebookView() if in_notebook() else None
+        text, turns = "", len(self.stats)
+        try:
+            for text in self._run(messages, options, view):
+                if view is not None:
+                    view.show_reply(text)
+        finally:
+            if view is not None and len(self.stats) > turns:
+                view.finish(text, str(self.stats[-1]))
+        return text if view is None else ShownText(text)

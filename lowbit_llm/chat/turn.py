@@ -1,0 +1,119 @@
+"""One turn: from messages to a stream of ever longer replies."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .dialect import Dialect
+from .history import Message
+from .options import prepare_decoding, split_options
+from .prefix_cache import cache_for_prompt
+from .text_stream import TextStream
+from .token_stream import PrefillProgress, stream_steps
+
+
+@dataclass
+class TurnStats:
+    prompt_tokens: int
+    reused_tokens: int
+    reuse_note: str | None = None
+    new_tokens: int = 0
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    # "stop", "length", or "interrupted" for as long as the reply is unfinished.
+    finish_reason: str = "interrupted"
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.new_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.prompt_tokens} prompt tokens ({self.reused_tokens} reused"
+            + (f": {self.reuse_note}" if self.reuse_note else "")
+            + f"), first token in {self.first_token_seconds:.2f} s, "
+            f"{self.new_tokens} new at {self.tokens_per_second:.1f}/s"
+            + ("" if self.finish_reason == "stop" else f", cut short ({self.finish_reason})")
+        )
+
+
+class Reply(NamedTuple):
+    response: Any  # the text or, from ChatGLM3 and GLM-4, a tool call
+    messages: list[Message]  # what it adds to the history
+
+
+class Turn:
+    """Checks everything when it is made. Iterate once, for the reply each time that it changes."""
+
+    def __init__(
+        self,
+        model: Any,
+        dialect: Dialect,
+        messages: list[Message],
+        old_cache: object,
+        options: dict[str, Any],
+        on_progress: Callable[[PrefillProgress], None] | None = None,
+    ) -> None:
+        self._started = time.perf_counter()
+        self._model, self._dialect, self._messages = model, dialect, messages
+        self._on_progress = on_progress
+        for_generate, for_template = split_options(options)
+        self._prompt = dialect.prompt_ids(messages, for_template)
+        if not self._prompt:
+            raise ValueError("The chat template gave an empty prompt. Ask something.")
+        if model.config.is_encoder_decoder:
+            raise ValueError("Chats need a decoder-only model. Use model.generate with this one.")
+        ids = torch.tensor([self._prompt])
+        self.decoding = prepare_decoding(model, ids, for_generate, dialect.stop_ids())
+        usable = self.decoding.config.use_cache and self.decoding.is_token_by_token
+        self.cache = cache_for_prompt(model, self._prompt, old_cache if usable else None)
+        self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
+
+    def _tokens(self) -> Iterator[int]:
+        if self.decoding.is_token_by_token:
+            steps = stream_steps(self._model, self._prompt, self.cache, self.decoding, self._on_progress)
+            return (int(step.ids[0, -1]) for step in steps)
+        # Beam search knows its first token only when it knows its last.
+        ids = self._model.generate(torch.tensor([self._prompt]), **self.decoding.generate_options)
+        return iter(ids[0, len(self._prompt) :].tolist())
+
+    def _timed_tokens(self) -> Iterator[int]:
+        """Time that the caller spends between tokens is not counted."""
+        stats, streamer, resumed = self.stats, self.decoding.streamer, self._started
+        if streamer is not None:
+            streamer.put(torch.tensor([self._prompt]))
+        try:
+            for token in self._tokens():
+                if stats.new_tokens:
+                    stats.decode_seconds += time.perf_counter() - resumed
+                else:
+                    stats.first_token_seconds = time.perf_counter() - resumed
+                stats.new_tokens += 1
+                if streamer is not None:
+                    streamer.put(torch.tensor([token]))
+                yield token
+                resumed = time.perf_counter()
+        finally:
+            if streamer is not None:
+                streamer.end()
+
+    def __iter__(self) -> Iterator[Reply]:
+        dialect, shown, stopped = self._dialect, None, False
+        text = TextStream(dialect.decode, self.decoding.stop_strings, dialect.held_back)
+        for token in self._timed_tokens():
+            if token not in self.decoding.stop_ids:
+                text.push(token)
+            if stopped := token in self.decoding.stop_ids or text.has_stopped:
+                break
+            reply = Reply(*dialect.read_reply(text.visible(), self._messages))
+            if reply.response and reply != shown:
+                shown = reply
+                yield reply
+        at_limit = len(self._prompt) + self.stats.new_tokens >= self.decoding.config.max_length
+        self.stats.finish_reason = "length" if at_limit and not stopped else "stop"
+        reply = Reply(*dialect.read_reply(text.final(), self._messages))
+        if reply != shown:
+            yield reply

@@ -1,0 +1,77 @@
+"""ChatGLM on transformers' GLM classes."""
+
+import copy
+from typing import Any
+
+from transformers import AutoConfig, GenerationConfig, GlmForCausalLM
+
+from ..in_memory import optimize_model
+from ..quantize.config import LowBitConfig
+from .config import ChatGLMConfig
+from .dialects import GLM4Dialect
+from .identify import HUB_OPTIONS, find_file
+from .methods import ChatGLM2Methods, ChatGLM3Methods
+from .weights import read_original
+
+
+class ChatGLMForConditionalGeneration(GlmForCausalLM):
+    """An instance is of the subclass for its config's generation, which has that one's methods."""
+
+    config_class = ChatGLMConfig
+    reads_own_checkpoint = True
+
+    def __init__(self, config: ChatGLMConfig) -> None:
+        self.__class__ = _BY_GENERATION[config.chatglm_generation]
+        super().__init__(config)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **kwargs: Any
+    ) -> Any:
+        source = str(pretrained_model_name_or_path)
+        hub_options = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
+        config = copy.deepcopy(config) or AutoConfig.from_pretrained(source, **hub_options)
+        if config.original_layout is None:
+            return super().from_pretrained(source, *args, config=config, **kwargs)
+
+        quantization = kwargs.get("quantization_config")
+        low_bit = quantization if isinstance(quantization, LowBitConfig) else None
+        state = read_original(source, config, low_bit, kwargs)
+        if low_bit is not None and config.original_layout["bits"]:
+            config.quantization_config = kwargs.pop("quantization_config")
+        config.original_layout = None
+        if kwargs.get("generation_config") is None:
+            kwargs["generation_config"] = (
+                GenerationConfig.from_pretrained(source, **hub_options)
+                if find_file(source, "generation_config.json", kwargs)
+                else GenerationConfig.from_model_config(config)
+            )
+        loaded = super().from_pretrained(None, *args, config=config, state_dict=state, **kwargs)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        model.name_or_path = model.config.name_or_path = source
+        return loaded
+
+    def quantize(self, bits: int, *, tokenizer: Any = None) -> Any:
+        """Converts this float model to 4 or 8 bits, in place, and returns it."""
+        if bits not in (0, 4, 8):
+            raise ValueError(f"bits must be 4 or 8, or 0 for no change, not {bits!r}.")
+        if bits == 0:
+            return self
+        return optimize_model(self, "int4" if bits == 4 else "sym_int8", tokenizer=tokenizer)
+
+
+class ChatGLM2ForConditionalGeneration(ChatGLM2Methods, ChatGLMForConditionalGeneration): ...
+
+
+class ChatGLM3ForConditionalGeneration(ChatGLM3Methods, ChatGLMForConditionalGeneration): ...
+
+
+class ChatGLM4ForConditionalGeneration(ChatGLM3Methods, ChatGLMForConditionalGeneration):
+    chat_dialect = GLM4Dialect
+
+
+_BY_GENERATION = {
+    2: ChatGLM2ForConditionalGeneration,
+    3: ChatGLM3ForConditionalGeneration,
+    4: ChatGLM4ForConditionalGeneration,
+}

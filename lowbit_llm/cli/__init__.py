@@ -1,0 +1,42 @@
+"""The `lowbit-llm` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from .. import __version__
+from . import bench, chat, convert, generate, info
+from .terminal import printable
+
+_COMMANDS = {"chat": chat, "generate": generate, "convert": convert, "info": info, "bench": bench}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lowbit-llm", description="Language models in low bits.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if arguments.threads is not None:
+        torch.set_num_threads(arguments.threads)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError, TypeError, MemoryError, ImportError) as error:
+        print(f"lowbit-llm: error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return 0

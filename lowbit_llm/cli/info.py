@@ -1,0 +1,31 @@
+"""Show the kernels that this machine runs and, for a model, its formats and paths."""
+
+import argparse
+
+import torch
+import transformers
+
+from .. import __version__
+from ..formats import FORMATS
+from ..kernels.library import active_isa, supported_isas
+from ..models import family_names
+from ..report import explain
+from .loading import add_model_arguments, load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, optional=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.model is None and (arguments.format or arguments.trust_remote_code):
+        raise ValueError("--format and --trust-remote-code apply to a model. Name one.")
+    print(
+        f"lowbit_llm {__version__}, torch {torch.__version__}, transformers {transformers.__version__}\n"
+        f"Instruction set: {active_isa()} (available: {', '.join(supported_isas())})\n"
+        f"Threads: {torch.get_num_threads()}\n"
+        f"Formats: {', '.join(FORMATS)}\n"
+        f"Fused families: {', '.join(family_names())}"
+    )
+    if arguments.model is not None:
+        print(f"\n{explain(load_model(arguments))}")

@@ -1,0 +1,110 @@
+"""The arguments that commands share, and loading a model by them."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from .. import auto
+from ..formats import FORMATS
+
+
+def at_least(lowest: float, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not lowest <= kind(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"must be {lowest} or more")
+        return kind(text)
+
+    return number
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("model", nargs="?" if optional else None, help="a hub name or a folder")
+    parser.add_argument(
+        "--format", choices=FORMATS, help="for a float checkpoint (default: int4)"
+    )
+    parser.add_argument("--threads", type=at_least(1), help="default: torch's")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
+    )
+
+
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kv-cache", choices=("float16", "int8"), help="default: float16")
+    parser.add_argument("--no-optimize", action="store_true", help="keep transformers' forwards")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", help="a system message")
+    parser.add_argument("--max-new-tokens", type=at_least(1), help="per reply")
+    parser.add_argument(
+        "--temperature", type=at_least(0, float), help="0 is greedy (default: the model's setting)"
+    )
+    parser.add_argument("--top-p", type=at_least(0, float), help="turns sampling on")
+    parser.add_argument("--seed", type=at_least(0), help="makes sampling repeatable")
+
+
+def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For `generate`. Also seeds it."""
+    if arguments.seed is not None:
+        transformers.set_seed(arguments.seed % 2**32)
+    options = {name: vars(arguments)[name] for name in ("max_new_tokens", "temperature", "top_p")}
+    if arguments.temperature == 0:
+        if arguments.top_p is not None:
+            raise ValueError("--top-p needs sampling, which --temperature 0 turns off.")
+        options |= {"do_sample": False, "temperature": None}
+    elif arguments.temperature is not None or arguments.top_p is not None:
+        options["do_sample"] = True
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _auto_class(source: str) -> Any:
+    """The Auto class that builds the checkpoint's own architecture, head included."""
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    architectures = set(config.get("architectures") or ())
+    for task, name in (
+        ("IMAGE_TEXT_TO_TEXT", "ImageTextToText"),
+        ("SPEECH_SEQ_2_SEQ", "SpeechSeq2Seq"),
+        ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"),
+        ("CAUSAL_LM", "CausalLM"),
+        ("MASKED_LM", "MaskedLM"),
+        ("SEQUENCE_CLASSIFICATION", "SequenceClassification"),
+        ("TOKEN_CLASSIFICATION", "TokenClassification"),
+        ("QUESTION_ANSWERING", "QuestionAnswering"),
+        ("MULTIPLE_CHOICE", "MultipleChoice"),
+        ("NEXT_SENTENCE_PREDICTION", "NextSentencePrediction"),
+    ):
+        classes = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+        if classes.get(config.get("model_type")) in architectures:
+            return getattr(auto, f"AutoModelFor{name}")
+    is_causal = not architectures or "AutoModelForCausalLM" in config.get("auto_map", {})
+    return auto.AutoModelForCausalLM if is_causal else auto.AutoModel
+
+
+def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
+    source = arguments.model
+    if Path(source).is_file():
+        raise ValueError(f"{source} is a file. Give the model's folder, or its name on the hub.")
+    is_saved = auto.saved_quantization(source).get("quant_method") == auto.METHOD
+    if "kv_cache" in arguments:
+        options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
+    return _auto_class(source).from_pretrained(
+        source,
+        load_in_low_bit=arguments.format or (None if is_saved else "int4"),
+        trust_remote_code=arguments.trust_remote_code,
+        **options,
+    )
+
+
+def load_generator(arguments: argparse.Namespace) -> tuple[Any, Any]:
+    """A model that writes text, and its tokenizer."""
+    model = load_model(arguments)
+    tokenizer = model._lowbit_origin.tokenizer
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise ValueError(f"{arguments.model} is a {type(model).__name__}, not a text generator.")
+    if tokenizer is None:
+        raise ValueError(f"{arguments.model} has no tokenizer files. Save the tokenizer there.")
+    return model, tokenizer

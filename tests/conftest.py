@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+import transformers
+from tiny import SMOL, byte_tokenizer
+
+import lowbit_llm
+from lowbit_llm.kernels.library import supported_isas
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--run-builds", action="store_true", help="also build and test with sanitizers and SIMDe"
+    )
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_restored():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=supported_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("LOWBIT_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("needs other people's test data in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol_folder(tmp_path_factory):
+    """SmolLM2-135M-Instruct, saved in int4."""
+    folder = tmp_path_factory.mktemp("smol")
+    lowbit_llm.AutoModelForCausalLM.from_pretrained(SMOL, load_in_4bit=True).save_low_bit(folder)
+    return folder
+
+
+@pytest.fixture
+def smol(smol_folder):
+    return lowbit_llm.AutoModelForCausalLM.load_low_bit(smol_folder)
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer(smol_folder):
+    return lowbit_llm.AutoTokenizer.from_pretrained(smol_folder)

@@ -1,0 +1,152 @@
+"""Every family against stock transformers on the dequantized weights.
+
+Rounding activations to int8 is the only intended difference. So the limits are multiples of the
+noise that this rounding causes in the stock model, measured on the same input.
+"""
+
+import copy
+import dataclasses
+import functools
+
+import pytest
+import torch
+from tiny import FAMILIES, last_call_was_fused, logits_in_chunks, low_bit_model, random_ids, relative_error
+from transformers.cache_utils import DynamicCache
+
+import lowbit_llm
+from lowbit_llm.formats import reference
+from lowbit_llm.models import describe
+from lowbit_llm.nn.layers import LowBitLinear
+
+# Two independent roundings are sqrt(2) times the noise apart. Single positions scatter more.
+MEAN_LIMIT, POSITION_LIMIT = 1.5, 5.0
+
+
+class HalfPrecisionCache(DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
+
+
+class Trio:
+    """Our model, the stock one, and the stock one rounding activations and cache as we do."""
+
+    def __init__(self, family, **overrides):
+        self.ours = low_bit_model(family, **overrides)
+        self.stock = lowbit_llm.dequantize(self.ours)
+        self.rounding = copy.deepcopy(self.stock)
+        for name, module in self.ours.named_modules():
+            if isinstance(module, LowBitLinear):
+                self.rounding.get_submodule(name).forward = functools.partial(rounded_linear, module)
+
+    def ratios(self, ids, sizes, mask=None):
+        """Our mean and worst distance from either reference, in units of the noise."""
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        ours = logits_in_chunks(self.ours, ids, sizes, mask)[real]
+        assert all(last_call_was_fused(self.ours))
+        stock = logits_in_chunks(self.stock, ids, sizes, mask)[real]
+        rounding = logits_in_chunks(self.rounding, ids, sizes, mask, HalfPrecisionCache())[real]
+        assert relative_error(rounding, stock) < 0.05
+        noise = (rounding - stock).norm(dim=-1).mean()
+        distances = torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)]) / noise
+        return distances.mean(1).max(), distances.max()
+
+    def check(self, ids, sizes, mask=None):
+        mean, worst = self.ratios(ids, sizes, mask)
+        assert mean < MEAN_LIMIT and worst < POSITION_LIMIT
+
+
+def rounded_linear(module, inputs):
+    output = reference.linear(module.parsed()[0], inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+    return output if module.bias is None else output + module.bias
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def trio(request):
+    return Trio(request.param)
+
+
+@pytest.mark.parametrize("sizes", [[63], [43, 20], [30] + [1] * 20], ids=["prefill", "on a cache", "decode"])
+def test_feeding(trio, sizes):
+    trio.check(random_ids(1, sum(sizes)), sizes)
+
+
+def test_lengths_around_every_tile_edge(trio):
+    # Tokens per tile, query rows per block, keys per page, tokens per chunk, keys per segment.
+    for edge in (6, 24, 48, 64, 192, 256):
+        for length in (edge - 1, edge, edge + 1):
+            trio.check(random_ids(2, length + 1, seed=length), [length, 1])
+
+
+def test_padding(trio):
+    mask = torch.ones(3, 50, dtype=torch.long)
+    mask[0, :17] = mask[1, 38:] = 0
+    trio.check(random_ids(3, 50), [10, 38, 1, 1], mask)
+
+
+def test_beams_are_scored_as_the_stock_model_scores_them(trio):
+    options = {"max_new_tokens": 8, "num_beams": 3, "num_return_sequences": 3, "eos_token_id": None}
+    ids = random_ids(1, 60)
+    found = trio.ours.generate(ids, **options, output_scores=True, return_dict_in_generate=True)
+    assert torch.equal(found.sequences, trio.ours.generate(ids, **options, use_cache=False))
+
+    def scores(model):
+        log_probabilities = model(found.sequences).logits[:, 59:-1].log_softmax(-1)
+        return log_probabilities.gather(-1, found.sequences[:, 60:, None]).mean((1, 2))
+
+    torch.testing.assert_close(found.sequences_scores, scores(trio.ours))
+    trio.check(found.sequences, [60] + [1] * 8)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_position_8193(family):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64, "head_dim": 32}
+    sizes |= {"partial_rotary_factor": 0.5} if family == "phi3" else {}
+    Trio(family, **sizes, intermediate_size=64).check(random_ids(1, 8194), [512] * 16 + [1, 1])
+
+
+SCALINGS = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 32},
+    "llama3": {
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    },
+    "longrope": {
+        "factor": 4.0,
+        "short_factor": [1.0 + i / 64 for i in range(32)],
+        "long_factor": [2.0 + i / 4 for i in range(32)],
+        "original_max_position_embeddings": 32,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", SCALINGS)
+@pytest.mark.parametrize("sizes", [[28] + [1] * 10, [20, 30], [230]], ids=str)
+def test_rope_scaling_across_the_original_length(kind, sizes):
+    rope = {"rope_type": kind, "rope_theta": 100.0, **SCALINGS[kind]}
+    window = 32 if kind == "dynamic" else 128
+    Trio("llama", rope_parameters=rope, max_position_embeddings=window).check(random_ids(1, sum(sizes)), sizes)
+
+
+@pytest.mark.parametrize("family", ["llama", "glm"])
+def test_the_check_catches_a_swapped_rotary_layout(family):
+    trio = Trio(family)
+    facts = trio.ours.model._lowbit_family
+    trio.ours.model._lowbit_family = dataclasses.replace(facts, rotary_interleaved=not facts.rotary_interleaved)
+    assert trio.ratios(random_ids(1, 63), [43, 20])[0] > 5 * MEAN_LIMIT
+
+
+@pytest.mark.parametrize("family, shift", [("mistral", 1), ("mistral", -1), ("llama", 62)])
+def test_the_check_catches_a_mask_shifted_by_one(monkeypatch, family, shift):
+    honest = describe.describe_attention
+
+    def shifted(shape, layer, heads, scale, window, soft_cap):
+        # For Llama, a window of 62 hides one key from one query.
+        return honest(shape, layer, heads, scale, window + shift, soft_cap)
+
+    monkeypatch.setattr(describe, "describe_attention", shifted)
+    ids = random_ids(16, 63)
+    assert Trio(family).ratios(ids, [43, 20])[1] > POSITION_LIMIT

@@ -1,0 +1,76 @@
+"""Native attention against a float64 reference on the cache's own rounded keys and values."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from lowbit_llm.kernels import attention as kernels
+from lowbit_llm.kernels.pages import Pages, PageShape
+
+
+def reference_attention(queries, keys, values, scale, window, soft_cap):
+    """queries [tokens, heads, size] are the last of keys and values [kv_heads, length, size]."""
+    group = queries.shape[1] // len(keys)
+    keys, values = (states.double().repeat_interleave(group, 0) for states in (keys, values))
+    scores = queries.double().transpose(0, 1) @ keys.mT * scale
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    positions = torch.arange(keys.shape[1])
+    distance = positions[-len(queries) :, None] - positions
+    hidden = (distance < 0) | (distance >= (window or len(positions)))
+    return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values).transpose(0, 1).float()
+
+
+@given(
+    size=st.sampled_from([16, 64, 80, 96, 128, 256]),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 5, 7, 16]),
+    past=st.sampled_from([0, 1, 43, 63, 64, 65, 255, 256, 257, 600]),
+    tokens=st.sampled_from([1, 2, 5, 6, 7, 20, 49, 70]),
+    window=st.sampled_from([0, 0, 1, 24, 64, 300]),
+    soft_cap=st.sampled_from([0, 0, 2.5, 50]),
+    int8=st.booleans(),
+)
+@example(size=64, kv_heads=1, group=50, past=520, tokens=2, window=0, soft_cap=0, int8=False)
+def test_matches_the_reference_and_ignores_chunks_and_threads(
+    isa, size, kv_heads, group, past, tokens, window, soft_cap, int8
+):
+    pages = Pages(PageShape(2, kv_heads, size, int8))
+    keys, values = torch.randn(2, past + tokens, kv_heads, size)
+    queries, options = 2 * torch.randn(tokens, kv_heads * group, size), (size**-0.5, window, soft_cap)
+    kernels.append([pages], 1, [0], [past + tokens], keys, values)
+    cached = [pages.read(1, past + tokens, field) for field in (0, 1)]
+    for stored, given_states in zip(cached, (keys, values), strict=True):
+        states = given_states.transpose(0, 1)
+        half_step = states.abs().amax(-1, keepdim=True) / 253.9
+        assert ((stored - states).abs() <= half_step).all() if int8 else stored.equal(states.half().float())
+
+    together = kernels.attend([pages], 1, [past], [tokens], queries, *options)
+    expected = reference_attention(queries, *cached, *options)
+    torch.testing.assert_close(together, expected, atol=2e-5, rtol=0)
+    for threads, token in ((1, 0), (2, tokens // 2), (5, tokens - 1)):
+        torch.set_num_threads(threads)
+        alone = kernels.attend([pages], 1, [past + token], [1], queries[token : token + 1], *options)
+        assert torch.equal(alone[0], together[token])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8):
+    pages, states = Pages(PageShape(1, 1, 64, int8)), torch.randn(10, 1, 64)
+    kernels.append([pages], 0, [0], [10], states, states)
+    clean = kernels.attend([pages], 0, [0], [10], states, 0.1)
+    garbage = torch.full((54, 1, 64), float("nan"))
+    kernels.append([pages], 0, [10], [54], garbage, garbage)
+    assert torch.equal(kernels.attend([pages], 0, [0], [10], states, 0.1), clean)
+
+
+def test_huge_keys_saturate_instead_of_becoming_infinite(isa):
+    pages, states = Pages(PageShape(1, 1, 16, False)), torch.full((1, 1, 16), -1e9)
+    kernels.append([pages], 0, [0], [1], states, states)
+    assert (pages.read(0, 1, 0) == -65504).all()
+
+
+def test_reading_past_the_pages_is_refused():
+    with pytest.raises(ValueError, match="does not hold"):
+        kernels.attend([Pages(PageShape(1, 1, 64, False))], 0, [0], [1], torch.randn(1, 1, 64), 1)

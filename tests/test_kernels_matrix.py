@@ -1,0 +1,138 @@
+"""The native quantizer, decoder and multiplies against the plain torch reference."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import relative_error
+
+from lowbit_llm.formats import FORMATS, PackedWeight, reference
+from lowbit_llm.kernels import matrix as kernels
+from lowbit_llm.kernels.library import active_isa, supported_isas
+from lowbit_llm.nn.packed_module import decode
+from lowbit_llm.quantize.rounding import choose_input_scale, pack
+
+# Relative error on Gaussian weights. No 16-level quantizer with one scale gets below 0.075.
+ERRORS = {
+    "int4": 0.083,
+    "int6": 0.022,
+    "sym_int4": 0.098,
+    "asym_int4": 0.093,
+    "nf4": 0.095,
+    "sym_int8": 0.0063,
+}
+
+
+def packed(weights, name, input_power=None):
+    return pack(weights, FORMATS[name], choose_input_scale([weights], FORMATS[name], input_power))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("size", [1e-9, 0.02, 1e7])
+def test_rounding_error_is_as_expected_at_any_magnitude(isa, name, size):
+    weights = torch.randn(96, 512) * size
+    assert relative_error(reference.decode(packed(weights, name)), weights) < ERRORS[name]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("rows, columns", [(1, 1), (33, 1), (1, 33), (100, 100), (17, 4304), (4304, 33)])
+def test_any_width_gives_the_bits_of_the_reference(isa, name, rows, columns):
+    weight = packed(torch.randn(rows, columns), name, torch.rand(columns))
+    assert torch.equal(decode(weight), reference.decode(weight))
+    inputs = torch.randn(14, columns)
+    expected = reference.linear(weight, inputs)
+    assert relative_error(expected, inputs @ reference.decode(weight).T) < 0.03
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 14):
+        assert torch.equal(kernels.linear(weight.to_struct(), inputs[:tokens]), expected[:tokens])
+
+
+@given(
+    name=st.sampled_from(list(FORMATS)),
+    rows=st.integers(1, 90),
+    columns=st.integers(1, 300),
+    tokens=st.integers(1, 300),
+    threads=st.sampled_from([1, 2, 5]),
+    seed=st.integers(0, 1000),
+)
+def test_a_row_ignores_its_batch_threads_and_instruction_set(isa, name, rows, columns, tokens, threads, seed):
+    torch.manual_seed(seed)
+    weight, bias = packed(torch.randn(rows, columns), name), torch.randn(rows)
+    inputs = torch.randn(tokens, columns) * torch.randn(tokens, columns).mul(2).exp()
+    expected = reference.linear(weight, inputs) + bias
+    torch.set_num_threads(threads)
+    assert torch.equal(kernels.linear(weight.to_struct(bias), inputs), expected)
+    assert torch.equal(kernels.linear(weight.to_struct(bias), inputs[-1]), expected[-1])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_largest_sums_do_not_overflow(isa, name):
+    weight = packed(torch.randn(32, 128), name)
+    codes = weight.blocks[..., 64 if FORMATS[name].has_minimum else 32 :]
+    codes[0], codes[1] = 0, 255
+    flat = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    inputs = (reference.rotate(flat) if FORMATS[name].rotated else flat).repeat(4, 2)
+    inputs = inputs / weight.input_scale
+    for tokens in (2, 8):
+        actual = kernels.linear(weight.to_struct(), inputs[:tokens])
+        assert torch.equal(actual, reference.linear(weight, inputs[:tokens]))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_an_input_that_is_not_finite_shows_in_its_own_row_only(isa, value):
+    weight, inputs = packed(torch.randn(20, 128), "int4"), torch.randn(8, 128)
+    inputs[3, 70], inputs[5] = value, 0
+    output = kernels.linear(weight.to_struct(), inputs)
+    assert output[3].isnan().all() and not output[5].any()
+    assert output[[0, 1, 2, 4, 6, 7]].isfinite().all()
+
+
+def test_sym_int4_rounds_as_bigdl_does(isa):
+    weights = torch.randn(16, 64)
+    extreme = weights.gather(1, weights.abs().argmax(1, keepdim=True))
+    scale = (extreme / -8).half().float()
+    expected = ((weights / scale + 8.5).floor().clamp(max=15) - 8) * scale
+    assert torch.equal(decode(packed(weights, "sym_int4")), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_zero_weights_stay_zero_and_nan_is_refused(isa, name):
+    weights = torch.zeros(20, 70)
+    assert not decode(packed(weights, name)).any()
+    weights[19, 69] = float("nan")
+    with pytest.raises(ValueError, match="NaN"):
+        packed(weights, name)
+
+
+@pytest.mark.parametrize("name, offset", [("sym_int4", 8), ("sym_int8", 128)])
+def test_given_codes_are_kept(name, offset):
+    codes, scales = torch.randint(2 * offset, (21, 100), dtype=torch.uint8), torch.rand(21, 1).half()
+    weight = reference.encode(FORMATS[name], codes, scales)
+    assert torch.equal(decode(weight), (codes.float() - offset) * scales)
+
+
+def test_float_kernels_match_torch_and_ignore_the_batch(isa):
+    weight, inputs = torch.randn(37, 203), torch.randn(9, 203)
+    product = kernels.float_linear(weight, inputs)
+    torch.testing.assert_close(product, inputs @ weight.T, atol=1e-4, rtol=1e-5)
+    assert torch.equal(kernels.float_linear(weight, inputs[4]), product[4])
+    normalized = kernels.rms_norm(inputs, weight[0], 1e-5, 1.0)
+    torch.testing.assert_close(normalized, torch.rms_norm(inputs, [203], weight[0] + 1, 1e-5))
+    assert torch.equal(kernels.rms_norm(inputs[4], weight[0], 1e-5, 1.0), normalized[4])
+
+
+def test_shapes_are_checked_before_native_code():
+    weight = packed(torch.randn(20, 70), "int4")
+    with pytest.raises(ValueError, match="70 features"):
+        kernels.linear(weight.to_struct(), torch.randn(2, 64))
+    for row in (-1, 20):
+        with pytest.raises(IndexError, match=f"id {row} "):
+            kernels.decode_rows(weight.to_struct(), torch.tensor([0, row]))
+    with pytest.raises(ValueError, match="cannot hold"):
+        PackedWeight.parse(weight.data[:10])
+    assert kernels.linear(weight.to_struct(), torch.randn(0, 70)).shape == (0, 20)
+
+
+def test_an_unknown_instruction_set_lists_the_known(monkeypatch):
+    monkeypatch.setenv("LOWBIT_ISA", "sse9")
+    with pytest.raises(ValueError, match=", ".join(supported_isas())):
+        active_isa()

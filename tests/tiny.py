@@ -1,0 +1,115 @@
+"""Small random models of every family, and other helpers that tests share."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+import lowbit_llm
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 264
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% if enable_thinking %}?{% endif %}{% endif %}"
+)
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+
+# Between them: grouped and single heads, head sizes 64 to 256, biases, windows and soft caps.
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 24, "head_dim": 128},
+    "smollm3": {"no_rope_layers": [1, 0], "num_key_value_heads": 4},
+    "qwen2": {**ALTERNATING, "use_sliding_window": True, "hidden_size": 320, "head_dim": 80},
+    "qwen3": {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "glm": {"head_dim": 128},
+    "glm4": {},
+    "phi3": {"hidden_size": 384, "head_dim": 96, "partial_rotary_factor": 0.75},
+    "gemma2": {
+        **ALTERNATING,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 200,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 48},
+}
+
+
+def float_model(model_type="llama", seed=0, **overrides):
+    """Weights are large enough for attention to be sharp, so that a wrong position shows."""
+    fields = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 136,
+        "intermediate_size": 200,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 16384,
+        "pad_token_id": 256,
+        "bos_token_id": 257,
+        "eos_token_id": 258,
+    }
+    fields |= FAMILIES.get(model_type, {}) | overrides
+    config = transformers.AutoConfig.for_model(
+        model_type, **{name: value for name, value in fields.items() if value is not ...}
+    )
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for parameter in model.parameters():
+            if parameter.dim() == 2:
+                parameter.normal_(std=1.3 / parameter.shape[1] ** 0.5)
+            else:
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    return model
+
+
+def low_bit_model(model_type="llama", seed=0, options=None, **overrides):
+    model = float_model(model_type, seed, **overrides)
+    return lowbit_llm.optimize_model(model, tokenizer=byte_tokenizer(), **options or {})
+
+
+@functools.cache
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<pad>", "<s>", "</s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def random_ids(*shape, seed=0):
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def logits_in_chunks(model, ids, sizes, mask=None, cache=None):
+    """Feeds ids [batch, tokens] in pieces of these sizes."""
+    parts, end = [], 0
+    for chunk in ids.split(list(sizes), dim=1):
+        end += chunk.shape[1]
+        seen = None if mask is None else mask[:, :end]
+        output = model(chunk, attention_mask=seen, past_key_values=cache, use_cache=True)
+        parts.append(output.logits)
+        cache = output.past_key_values
+    return torch.cat(parts, dim=1)
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def mean_kl(expected, actual):
+    expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def last_call_was_fused(model):
+    return [layer.last_call_reason is None for layer in lowbit_llm.explain(model).layers]
