@@ -16,7 +16,9 @@ from lowbit_llm.nn.layers import LowBitLinear
 
 def main() -> None:
     model = lowbit_llm.AutoModelForCausalLM.load_low_bit(sys.argv[1])
-    weights = [module.parsed() for module in model.model.modules() if isinstance(module, LowBitLinear)]
+    weights = [
+        module.parsed() for module in model.model.modules() if isinstance(module, LowBitLinear)
+    ]
     size = sum(weight.data.nbytes for weight, _ in weights)
     elements = sum(weight.rows * weight.columns for weight, _ in weights)
     print(f"{active_isa()}, {torch.get_num_threads()} threads")
@@ -24,7 +26,10 @@ def main() -> None:
         inputs = {weight.columns: torch.randn(tokens, weight.columns) for weight, _ in weights}
         best, bandwidth, peak = float("inf"), 0.0, 0.0
         for _ in range(3):
-            bandwidth, peak = max(bandwidth, limits.read_bandwidth()), max(peak, limits.multiply_peak())
+            bandwidth, peak = (
+                max(bandwidth, limits.read_bandwidth()),
+                max(peak, limits.multiply_peak()),
+            )
             for _ in range(max(1, 10 // tokens)):
                 start = time.perf_counter()
                 for weight, struct in weights:

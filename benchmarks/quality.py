@@ -38,7 +38,10 @@ def load_texts(model_folder: Path, data: Path) -> dict[str, list[torch.Tensor]]:
     problems = [json.loads(line) for line in lines]
     chinese = (Path(__file__).parent / "text/chinese.txt").read_text(encoding="utf-8")
     return {
-        "mixed": [*tokens(wikitext, 1536).split(512), tokens(chat_of(tokenizer, problems[:8]), 512)],
+        "mixed": [
+            *tokens(wikitext, 1536).split(512),
+            tokens(chat_of(tokenizer, problems[:8]), 512),
+        ],
         "python": [tokens(inspect.getsource(textwrap), 1024)],
         "chinese": [tokens(chinese, 1024)],
         "long chat": [tokens(chat_of(tokenizer, problems[8:60]), 4000)],
@@ -93,7 +96,9 @@ def main() -> None:
     print("| Weights | MB | " + " | ".join(texts) + " |")
     for name in arguments.candidates:
         model, size = load_candidate(arguments.folder, name)
-        figures = [f"{mean_kl(reference[kind], logits_of(model, texts[kind])):.4f}" for kind in texts]
+        figures = [
+            f"{mean_kl(reference[kind], logits_of(model, texts[kind])):.4f}" for kind in texts
+        ]
         print(f"| {name} | {size / 1e6:.1f} | " + " | ".join(figures) + " |", flush=True)
         del model
 

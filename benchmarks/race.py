@@ -26,36 +26,59 @@ LONG = (4096, 32, ("prefill", "decode"))
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, capture_output=True, text=True
+    ).stdout
 
 
 def run_ours(folder: Path, threads: int, flags: list[str], prompt: int, new: int) -> Figures:
     sizes = "--prompt-tokens", prompt, "--new-tokens", new, "--threads", threads, "--rounds", 1
-    return json.loads(output_of(sys.executable, "-m", "lowbit_llm", "bench", folder, *sizes, "--json", *flags))
+    return json.loads(
+        output_of(sys.executable, "-m", "lowbit_llm", "bench", folder, *sizes, "--json", *flags)
+    )
 
 
 def run_llama(tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int) -> Figures:
     if (prompt, new) == LONG[:2]:
         # This tool times the prefill and the decode after it in a single pass.
-        sizes = "-c", prompt + 256, "-npp", prompt, "-ntg", new, "-npl", 1, "--output-format", "jsonl"
+        sizes = (
+            "-c",
+            prompt + 256,
+            "-npp",
+            prompt,
+            "-ntg",
+            new,
+            "-npl",
+            1,
+            "--output-format",
+            "jsonl",
+        )
         flag = "--repack" if repack else "--no-repack"
         lines = output_of(tools / "llama-batched-bench", "-m", file, "-t", threads, flag, *sizes)
         result = json.loads(lines[lines.index("{") : lines.rindex("}") + 1])
         return {"prefill": result["speed_pp"], "decode": result["speed_tg"]}
-    kind, sizes = ("prefill", ("-p", prompt, "-n", 0)) if prompt > 1 else ("decode", ("-p", 0, "-n", new))
+    kind, sizes = (
+        ("prefill", ("-p", prompt, "-n", 0)) if prompt > 1 else ("decode", ("-p", 0, "-n", new))
+    )
     options = "-m", file, "-t", threads, "--repack", repack, "-r", 1, "-o", "json"
     return {kind: json.loads(output_of(tools / "llama-bench", *options, *sizes))[0]["avg_ts"]}
 
 
-def run_openvino(python: Path, folder: Path, properties: dict[str, object], prompt: int, new: int) -> Figures:
+def run_openvino(
+    python: Path, folder: Path, properties: dict[str, object], prompt: int, new: int
+) -> Figures:
     worker = Path(__file__).with_name("openvino_worker.py")
-    return json.loads(output_of(python, worker, folder, json.dumps(properties), prompt, new).splitlines()[-1])
+    return json.loads(
+        output_of(python, worker, folder, json.dumps(properties), prompt, new).splitlines()[-1]
+    )
 
 
 def peers_of(peers: Path, size: str, threads: int) -> dict[str, dict[str, Runner]]:
     """Each peer's settings."""
     llama = {
-        f"{kind} repack {repack}": partial(run_llama, peers / "llama/bin", peers / size / f"{kind}.gguf", threads, repack)
+        f"{kind} repack {repack}": partial(
+            run_llama, peers / "llama/bin", peers / size / f"{kind}.gguf", threads, repack
+        )
         for kind in ("Q4_0", "Q4_K_M", "IQ4_XS")
         for repack in (0, 1)
     }
@@ -65,19 +88,25 @@ def peers_of(peers: Path, size: str, threads: int) -> dict[str, dict[str, Runner
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128 if size == "1.7B" else 64,
     }
     openvino = {
-        name: partial(run_openvino, peers / "venv/bin/python", peers / size / "openvino", properties)
+        name: partial(
+            run_openvino, peers / "venv/bin/python", peers / size / "openvino", properties
+        )
         for name, properties in (("default", default), ("f32, wide groups", tuned))
     }
     return {"llama.cpp": llama, "OpenVINO": openvino}
 
 
-def race(entrants: dict[str, dict[str, Runner]], row: tuple[int, int, tuple[str, ...]], rounds: int) -> None:
-    """Every setting runs in the first round; each entrant's best for a figure runs in the others."""
+def race(
+    entrants: dict[str, dict[str, Runner]], row: tuple[int, int, tuple[str, ...]], rounds: int
+) -> None:
+    """Every setting runs in the first round, and each entrant's best ones in the others."""
     prompt, new, kinds = row
     results: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
 
     def best_setting(entrant: str, kind: str) -> str:
-        return max(results[entrant], key=lambda name: max(run[kind] for run in results[entrant][name]))
+        return max(
+            results[entrant], key=lambda name: max(run[kind] for run in results[entrant][name])
+        )
 
     for round_number in range(rounds):
         for entrant, settings in entrants.items():
@@ -92,13 +121,16 @@ def race(entrants: dict[str, dict[str, Runner]], row: tuple[int, int, tuple[str,
             name = best_setting(entrant, kind)
             speeds = [run[kind] for run in results[entrant][name]]
             print(
-                f"  {entrant} ({name}): {max(speeds):.1f} tokens/s, slowest round {min(speeds):.1f}; "
+                f"  {entrant} ({name}): {max(speeds):.1f} tokens/s, "
+                f"slowest round {min(speeds):.1f}; "
                 f"ours is {ours / max(speeds):.2f}x",
                 flush=True,
             )
         if kind == "decode":
             runs = results["lowbit_llm"]["int4"]
-            read, limit = (max(run[key] for run in runs) for key in ("bytes_per_second", "bandwidth"))
+            read, limit = (
+                max(run[key] for run in runs) for key in ("bytes_per_second", "bandwidth")
+            )
             print(f"  ours reads {read / 1e9:.1f} of {limit / 1e9:.1f} GB/s ({read / limit:.0%})")
 
 
@@ -118,7 +150,9 @@ def main() -> None:
     output_of(sys.executable, "-m", "lowbit_llm", "convert", saved.with_name("hf"), saved)
     entrants = {"lowbit_llm": {"int4": partial(run_ours, saved, arguments.threads, [])}}
     if arguments.unfused:
-        entrants["unfused"] = {"int4": partial(run_ours, saved, arguments.threads, ["--no-optimize"])}
+        entrants["unfused"] = {
+            "int4": partial(run_ours, saved, arguments.threads, ["--no-optimize"])
+        }
     entrants |= peers_of(arguments.peers, arguments.size, arguments.threads)
     print(f"{arguments.size}, {active_isa()}, {arguments.threads} threads")
     for row in [LONG] if arguments.long else [PREFILL, DECODE]:

@@ -10,23 +10,17 @@ import torch
 import transformers
 
 from .checkpoints.atomic import finish_interrupted_save
-from .checkpoints.origin import Origin
+from .checkpoints.origin import Origin, hub_options
 from .model import CacheFormat, Optimize, check_options, equip, loading_origin
 from .quantize.config import METHOD, LowBitConfig
 
 Source = str | os.PathLike[str]
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
-
-
-def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: kwargs[name] for name in _HUB_OPTIONS if kwargs.get(name) is not None}
-
 
 def saved_quantization(source: Source, **kwargs: Any) -> dict[str, Any]:
     """The `quantization_config` in a checkpoint's config.json; empty for a float checkpoint."""
     finish_interrupted_save(Path(source, kwargs.get("subfolder") or ""))
-    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **_hub_options(kwargs))
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub_options(kwargs))
     return config.get("quantization_config") or {}
 
 
@@ -109,7 +103,7 @@ class _LowBitAuto:
             kwargs.setdefault("use_kernels", False)
             name = os.path.abspath(source) if os.path.isdir(source) else str(source)
             trusted = bool(kwargs.get("trust_remote_code"))
-            origin = Origin(name, _hub_options(kwargs), trusted, tokenizer)
+            origin = Origin(name, hub_options(kwargs), trusted, tokenizer)
         elif modules_to_not_convert or kv_cache or tokenizer is not None:
             raise ValueError(
                 "modules_to_not_convert, kv_cache and tokenizer apply to low-bit loads. "
@@ -160,7 +154,9 @@ class AutoModelForMaskedLM(_LowBitAuto, transformers.AutoModelForMaskedLM): ...
 class AutoModelForMultipleChoice(_LowBitAuto, transformers.AutoModelForMultipleChoice): ...
 
 
-class AutoModelForNextSentencePrediction(_LowBitAuto, transformers.AutoModelForNextSentencePrediction): ...
+class AutoModelForNextSentencePrediction(
+    _LowBitAuto, transformers.AutoModelForNextSentencePrediction
+): ...
 
 
 class AutoModelForQuestionAnswering(_LowBitAuto, transformers.AutoModelForQuestionAnswering): ...
@@ -169,11 +165,14 @@ class AutoModelForQuestionAnswering(_LowBitAuto, transformers.AutoModelForQuesti
 class AutoModelForSeq2SeqLM(_LowBitAuto, transformers.AutoModelForSeq2SeqLM): ...
 
 
-class AutoModelForSequenceClassification(_LowBitAuto, transformers.AutoModelForSequenceClassification): ...
+class AutoModelForSequenceClassification(
+    _LowBitAuto, transformers.AutoModelForSequenceClassification
+): ...
 
 
 class AutoModelForSpeechSeq2Seq(_LowBitAuto, transformers.AutoModelForSpeechSeq2Seq): ...
 
 
-class AutoModelForTokenClassification(_LowBitAuto, transformers.AutoModelForTokenClassification): ...
-
+class AutoModelForTokenClassification(
+    _LowBitAuto, transformers.AutoModelForTokenClassification
+): ...

@@ -12,11 +12,10 @@ from .checkpoints.origin import Origin
 from .formats import FORMATS
 from .model import CacheFormat, Optimize, Quantizer, check_options, equip
 from .models.patch import unfuse
-from .nn.layers import float_matrix
 from .nn.packed_module import PackedModule
 from .quantize.config import METHOD, LowBitConfig
 from .quantize.conversion import convert_model
-from .quantize.rounding import not_finite_error
+from .quantize.rounding import require_finite
 from .quantize.selection import select_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,9 +72,7 @@ def _convert(model: Any, config: LowBitConfig, tokenizer: Any) -> None:
             raise ValueError(f"{name} is on {parameter.device}. Move the model to the CPU first.")
     weights = select_weights(model, config)
     # Checked in advance, so that a failure leaves the caller's model whole.
-    for weight in weights:
-        if not torch.stack(float_matrix(weight.modules[0]).aminmax()).isfinite().all():
-            raise not_finite_error(weight.name)
+    require_finite(model)
     unfuse(model)
     convert_model(model, weights, FORMATS[config.format].rotated, tokenizer, owns_sources=False)
     model.requires_grad_(False)
@@ -91,6 +88,8 @@ def _convert(model: Any, config: LowBitConfig, tokenizer: Any) -> None:
 
 def _give_own_configs(model: nn.Module) -> None:
     copies: dict[int, Any] = {}
-    owners = [(module, vars(module)["config"]) for module in model.modules() if "config" in vars(module)]
+    owners = [
+        (module, vars(module)["config"]) for module in model.modules() if "config" in vars(module)
+    ]
     for module, config in owners:
         module.config = copy.deepcopy(config, copies)

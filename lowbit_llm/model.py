@@ -17,6 +17,7 @@ from .checkpoints.origin import Origin
 from .checkpoints.save import save_checkpoint
 from .generation.generate import FastGeneration
 from .models.patch import fuse, unfuse
+from .nn.cache_argument import TakesOldCacheName
 from .nn.extend import extend
 from .quantize.config import METHOD
 from .quantize.dequantize import unpack_in_place
@@ -80,7 +81,9 @@ def check_options(optimize: Optimize, kv_cache: CacheFormat | None) -> None:
         raise ValueError("kv_cache needs a low-bit model with optimize_model=True.")
 
 
-def equip(model: Any, origin: Origin | None, optimize: Optimize, kv_cache: CacheFormat | None) -> None:
+def equip(
+    model: Any, origin: Origin | None, optimize: Optimize, kv_cache: CacheFormat | None
+) -> None:
     """Finishes a model. `origin` is None if its weights are in float."""
     unfuse(model)
     if origin is not None:
@@ -89,6 +92,8 @@ def equip(model: Any, origin: Origin | None, optimize: Optimize, kv_cache: Cache
             extend(model, SavesLowBit)
             model._lowbit_origin = origin
     model._lowbit_cache_format = (kv_cache or "float16") if optimize and origin else None
+    if isinstance(model, PreTrainedModel):
+        extend(model, TakesOldCacheName)
     if isinstance(model, GenerationMixin):
         extend(model, FastGeneration)
         extend(model, ChatMethods, override=False)

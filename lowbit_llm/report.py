@@ -65,7 +65,10 @@ class Report:
 def _report_weights(model: nn.Module) -> list[WeightReport]:
     reports, first_owner = [], dict[int, str]()
     for name, module in model.named_modules():
-        if isinstance(module, PACKABLE) and (stored := module._parameters.get("weight")) is not None:
+        if (
+            isinstance(module, PACKABLE)
+            and (stored := module._parameters.get("weight")) is not None
+        ):
             packed = isinstance(module, PackedModule)
             format = module.parsed()[0].format.name if packed else str(stored.dtype).split(".")[1]  # type: ignore[operator]
             owner = first_owner.setdefault(id(stored), name)

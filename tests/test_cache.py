@@ -59,8 +59,13 @@ def test_rows_can_be_repeated_and_selected(model):
 
 def test_keys_and_values_read_as_transformers_has_them():
     model = low_bit_model()
-    ours, theirs = (each(IDS).past_key_values.layers[1] for each in (model, lowbit_llm.dequantize(model)))
-    assert relative_error(ours.keys, theirs.keys) < 0.05 and relative_error(ours.values, theirs.values) < 0.05
+    ours, theirs = (
+        each(IDS).past_key_values.layers[1] for each in (model, lowbit_llm.dequantize(model))
+    )
+    assert (
+        relative_error(ours.keys, theirs.keys) < 0.05
+        and relative_error(ours.values, theirs.values) < 0.05
+    )
 
 
 def test_int8_takes_about_half_and_stays_close():

@@ -92,14 +92,19 @@ def test_saving_over_the_source_keeps_other_files_and_the_running_model(folder):
         model.save_low_bit(folder, max_shard_size=size)
         assert (folder / "model.safetensors").exists() == single
         assert (folder / "model.safetensors.index.json").exists() != single
-        assert torch.equal(model(IDS).logits, expected) and torch.equal(logits_from(folder), expected)
+        assert torch.equal(model(IDS).logits, expected) and torch.equal(
+            logits_from(folder), expected
+        )
     assert (folder / "notes.txt").read_text() == "mine" and (folder / "tokenizer.json").exists()
     assert not list(folder.glob(".*")) and len(list(folder.glob("*.safetensors"))) == 1
 
 
 def test_a_failed_write_leaves_the_earlier_save(folder):
     before, other = {path: path.read_bytes() for path in folder.iterdir()}, low_bit_model(seed=1)
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         with pytest.raises(OSError, match="Could not save to .*模型 1.*disk space"):
@@ -154,7 +159,9 @@ UP = "model.layers.0.mlp.up_proj.weight"
     ],
 )
 def test_a_damaged_tensor_is_named(folder, edit, message):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     edit(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=message):
@@ -167,7 +174,10 @@ def test_a_damaged_tensor_is_named(folder, edit, message):
         (lambda config: config.update(intermediate_size=192), "mlp.*model needs|mlp.*is needed"),
         (lambda config: config.update(num_hidden_layers=3), "layers.2.*missing"),
         (lambda config: config.update(num_hidden_layers=1), "layers.1.*no place"),
-        (lambda config: config["quantization_config"].update(version=2, new=1), "version 2.*Upgrade"),
+        (
+            lambda config: config["quantization_config"].update(version=2, new=1),
+            "version 2.*Upgrade",
+        ),
         (lambda config: config.pop("quantization_config"), "not written by save_low_bit"),
     ],
 )
@@ -186,10 +196,14 @@ def test_a_saved_model_loads_under_another_head(folder):
     body = lowbit_llm.AutoModel.load_low_bit(folder)
     assert torch.equal(body(IDS)[0], AutoModelForCausalLM.load_low_bit(folder).model(IDS)[0])
     classifier = lowbit_llm.AutoModelForSequenceClassification.load_low_bit(folder)
-    assert [name for name, p in classifier.named_parameters() if p.requires_grad] == ["score.weight"]
+    assert [name for name, p in classifier.named_parameters() if p.requires_grad] == [
+        "score.weight"
+    ]
 
 
-@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.layers.0.input_layernorm.weight"])
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.mlp.up_proj.weight", "model.layers.0.input_layernorm.weight"]
+)
 def test_nan_in_a_float_checkpoint_is_named(tmp_path, tokenizer, name):
     model = float_model()
     model.get_parameter(name).data.view(-1)[7] = float("nan")
@@ -219,7 +233,9 @@ def test_custom_code_is_saved_and_its_forward_runs(tmp_path, tokenizer):
         "        output.logits = -2 * output.logits\n"
         "        return output\n"
     )
-    edit_config(source, lambda c: c.update(auto_map={"AutoModelForCausalLM": "modeling_doubled.Doubled"}))
+    edit_config(
+        source, lambda c: c.update(auto_map={"AutoModelForCausalLM": "modeling_doubled.Doubled"})
+    )
     options = {"load_in_4bit": True, "trust_remote_code": True, "tokenizer": tokenizer}
     model = AutoModelForCausalLM.from_pretrained(source, **options)
     model.save_low_bit(saved)

@@ -10,7 +10,14 @@ import functools
 
 import pytest
 import torch
-from tiny import FAMILIES, last_call_was_fused, logits_in_chunks, low_bit_model, random_ids, relative_error
+from tiny import (
+    FAMILIES,
+    last_call_was_fused,
+    logits_in_chunks,
+    low_bit_model,
+    random_ids,
+    relative_error,
+)
 from transformers.cache_utils import DynamicCache
 
 import lowbit_llm
@@ -36,7 +43,9 @@ class Trio:
         self.rounding = copy.deepcopy(self.stock)
         for name, module in self.ours.named_modules():
             if isinstance(module, LowBitLinear):
-                self.rounding.get_submodule(name).forward = functools.partial(rounded_linear, module)
+                self.rounding.get_submodule(name).forward = functools.partial(
+                    rounded_linear, module
+                )
 
     def ratios(self, ids, sizes, mask=None):
         """Our mean and worst distance from either reference, in units of the noise."""
@@ -47,7 +56,9 @@ class Trio:
         rounding = logits_in_chunks(self.rounding, ids, sizes, mask, HalfPrecisionCache())[real]
         assert relative_error(rounding, stock) < 0.05
         noise = (rounding - stock).norm(dim=-1).mean()
-        distances = torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)]) / noise
+        distances = (
+            torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)]) / noise
+        )
         return distances.mean(1).max(), distances.max()
 
     def check(self, ids, sizes, mask=None):
@@ -56,7 +67,9 @@ class Trio:
 
 
 def rounded_linear(module, inputs):
-    output = reference.linear(module.parsed()[0], inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+    output = reference.linear(module.parsed()[0], inputs.flatten(0, -2)).unflatten(
+        0, inputs.shape[:-1]
+    )
     return output if module.bias is None else output + module.bias
 
 
@@ -65,7 +78,9 @@ def trio(request):
     return Trio(request.param)
 
 
-@pytest.mark.parametrize("sizes", [[63], [43, 20], [30] + [1] * 20], ids=["prefill", "on a cache", "decode"])
+@pytest.mark.parametrize(
+    "sizes", [[63], [43, 20], [30] + [1] * 20], ids=["prefill", "on a cache", "decode"]
+)
 def test_feeding(trio, sizes):
     trio.check(random_ids(1, sum(sizes)), sizes)
 
@@ -128,14 +143,18 @@ SCALINGS = {
 def test_rope_scaling_across_the_original_length(kind, sizes):
     rope = {"rope_type": kind, "rope_theta": 100.0, **SCALINGS[kind]}
     window = 32 if kind == "dynamic" else 128
-    Trio("llama", rope_parameters=rope, max_position_embeddings=window).check(random_ids(1, sum(sizes)), sizes)
+    Trio("llama", rope_parameters=rope, max_position_embeddings=window).check(
+        random_ids(1, sum(sizes)), sizes
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "glm"])
 def test_the_check_catches_a_swapped_rotary_layout(family):
     trio = Trio(family)
     facts = trio.ours.model._lowbit_family
-    trio.ours.model._lowbit_family = dataclasses.replace(facts, rotary_interleaved=not facts.rotary_interleaved)
+    trio.ours.model._lowbit_family = dataclasses.replace(
+        facts, rotary_interleaved=not facts.rotary_interleaved
+    )
     assert trio.ratios(random_ids(1, 63), [43, 20])[0] > 5 * MEAN_LIMIT
 
 

@@ -41,7 +41,13 @@ def model(request):
     [
         {},
         {"do_sample": True},
-        {"do_sample": True, "top_p": 0.8, "temperature": 0.8, "top_k": 20, "num_return_sequences": 2},
+        {
+            "do_sample": True,
+            "top_p": 0.8,
+            "temperature": 0.8,
+            "top_k": 20,
+            "num_return_sequences": 2,
+        },
         {"do_sample": True, "top_p": 0.5, "top_k": 0, "min_p": 0.01},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
         {"eos_token_id": list(range(0, 256, 9)), "min_new_tokens": 3},
@@ -81,7 +87,9 @@ def test_cache_on_off_passed_and_speculative_agree(model):
     expected = model.generate(ids, **options)
     assert torch.equal(model.generate(ids, **options, use_cache=False), expected)
     assert torch.equal(model.generate(ids, **options, prompt_lookup_num_tokens=4), expected)
-    assert torch.equal(model.generate(ids, **options, assistant_model=low_bit_model(seed=1)), expected)
+    assert torch.equal(
+        model.generate(ids, **options, assistant_model=low_bit_model(seed=1)), expected
+    )
     cache = model(ids[:, :43]).past_key_values
     assert torch.equal(model.generate(ids, **options, past_key_values=cache), expected)
     cache, mask = model(ids[:, :43]).past_key_values, torch.ones_like(ids)
@@ -90,8 +98,10 @@ def test_cache_on_off_passed_and_speculative_agree(model):
 
 
 @pytest.mark.parametrize("top_p", [0.0, 0.3, 0.8, 0.999])
-def test_top_p_after_top_k_equals_the_stock_warper(top_p):
-    scores = (torch.randn(64, 3000) * 6).round() / 2  # with many ties
+@pytest.mark.parametrize("ties", [False, True])
+def test_top_p_after_top_k_equals_the_stock_warper(top_p, ties):
+    scores = torch.randn(64, 3000) * 3
+    scores = (scores * 2).round() / 2 if ties else scores
     processors = transformers.LogitsProcessorList(
         [transformers.TopKLogitsWarper(50), transformers.TopPLogitsWarper(top_p)]
     )
@@ -115,10 +125,25 @@ def test_more_threads_than_cpus(model):
 def test_a_fork_after_use_can_generate(model):
     expected = model.generate(IDS, max_new_tokens=10)
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: os._exit(int(not torch.equal(model.generate(IDS, max_new_tokens=10), expected))),
+        target=lambda: os._exit(
+            int(not torch.equal(model.generate(IDS, max_new_tokens=10), expected))
+        ),
         daemon=True,
     )
     child.start()
     child.join(60)
     assert child.exitcode == 0
     assert torch.equal(model.generate(IDS, max_new_tokens=10), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("optimize", [False, True])
+def test_past_key_values_works_without_warnings(optimize, caplog):
+    model = low_bit_model(options={"optimize_llm": optimize})
+    cache = model(IDS[:, :5]).past_key_values
+    model(IDS[:, 5:7], past_key_values=cache)
+    output = model.generate(
+        IDS, past_key_values=cache, max_new_tokens=2, return_dict_in_generate=True
+    )
+    assert output.past_key_values is cache and cache.get_seq_length() == IDS.shape[1] + 1
+    assert "deprecated" not in caplog.text

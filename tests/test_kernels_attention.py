@@ -38,20 +38,29 @@ def test_matches_the_reference_and_ignores_chunks_and_threads(
 ):
     pages = Pages(PageShape(2, kv_heads, size, int8))
     keys, values = torch.randn(2, past + tokens, kv_heads, size)
-    queries, options = 2 * torch.randn(tokens, kv_heads * group, size), (size**-0.5, window, soft_cap)
+    queries, options = (
+        2 * torch.randn(tokens, kv_heads * group, size),
+        (size**-0.5, window, soft_cap),
+    )
     kernels.append([pages], 1, [0], [past + tokens], keys, values)
     cached = [pages.read(1, past + tokens, field) for field in (0, 1)]
     for stored, given_states in zip(cached, (keys, values), strict=True):
         states = given_states.transpose(0, 1)
         half_step = states.abs().amax(-1, keepdim=True) / 253.9
-        assert ((stored - states).abs() <= half_step).all() if int8 else stored.equal(states.half().float())
+        assert (
+            ((stored - states).abs() <= half_step).all()
+            if int8
+            else stored.equal(states.half().float())
+        )
 
     together = kernels.attend([pages], 1, [past], [tokens], queries, *options)
     expected = reference_attention(queries, *cached, *options)
     torch.testing.assert_close(together, expected, atol=2e-5, rtol=0)
     for threads, token in ((1, 0), (2, tokens // 2), (5, tokens - 1)):
         torch.set_num_threads(threads)
-        alone = kernels.attend([pages], 1, [past + token], [1], queries[token : token + 1], *options)
+        alone = kernels.attend(
+            [pages], 1, [past + token], [1], queries[token : token + 1], *options
+        )
         assert torch.equal(alone[0], together[token])
 
 

@@ -15,7 +15,7 @@ from lowbit_llm.quantize.rounding import choose_input_scale, pack
 # Relative error on Gaussian weights. No 16-level quantizer with one scale gets below 0.075.
 ERRORS = {
     "int4": 0.083,
-    "int6": 0.022,
+    "int6": 0.023,  # plain rounding gives 2.6 / 32 / sqrt(12) = 0.0235
     "sym_int4": 0.098,
     "asym_int4": 0.093,
     "nf4": 0.095,
@@ -35,7 +35,9 @@ def test_rounding_error_is_as_expected_at_any_magnitude(isa, name, size):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("rows, columns", [(1, 1), (33, 1), (1, 33), (100, 100), (17, 4304), (4304, 33)])
+@pytest.mark.parametrize(
+    "rows, columns", [(1, 1), (33, 1), (1, 33), (100, 100), (17, 4304), (4304, 33)]
+)
 def test_any_width_gives_the_bits_of_the_reference(isa, name, rows, columns):
     weight = packed(torch.randn(rows, columns), name, torch.rand(columns))
     assert torch.equal(decode(weight), reference.decode(weight))
@@ -54,7 +56,9 @@ def test_any_width_gives_the_bits_of_the_reference(isa, name, rows, columns):
     threads=st.sampled_from([1, 2, 5]),
     seed=st.integers(0, 1000),
 )
-def test_a_row_ignores_its_batch_threads_and_instruction_set(isa, name, rows, columns, tokens, threads, seed):
+def test_a_row_ignores_its_batch_threads_and_instruction_set(
+    isa, name, rows, columns, tokens, threads, seed
+):
     torch.manual_seed(seed)
     weight, bias = packed(torch.randn(rows, columns), name), torch.randn(rows)
     inputs = torch.randn(tokens, columns) * torch.randn(tokens, columns).mul(2).exp()
@@ -105,7 +109,10 @@ def test_zero_weights_stay_zero_and_nan_is_refused(isa, name):
 
 @pytest.mark.parametrize("name, offset", [("sym_int4", 8), ("sym_int8", 128)])
 def test_given_codes_are_kept(name, offset):
-    codes, scales = torch.randint(2 * offset, (21, 100), dtype=torch.uint8), torch.rand(21, 1).half()
+    codes, scales = (
+        torch.randint(2 * offset, (21, 100), dtype=torch.uint8),
+        torch.rand(21, 1).half(),
+    )
     weight = reference.encode(FORMATS[name], codes, scales)
     assert torch.equal(decode(weight), (codes.float() - offset) * scales)
 

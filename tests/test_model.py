@@ -54,7 +54,9 @@ def test_del_frees_the_weights_without_the_cycle_collector(tmp_path, tokenizer, 
     gc.collect()
     gc.disable()
     try:
-        model = lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, tokenizer=tokenizer)
+        model = lowbit_llm.AutoModelForCausalLM.from_pretrained(
+            tmp_path, load_in_4bit=True, tokenizer=tokenizer
+        )
         model.generate(IDS, max_new_tokens=3)
         model.chat(tokenizer, "Hi", max_new_tokens=3)
         references = [weakref.ref(each) for each in (model, *model.parameters())]
@@ -67,8 +69,12 @@ def test_del_frees_the_weights_without_the_cycle_collector(tmp_path, tokenizer, 
 def test_dequantize_gives_a_stock_model_and_leaves_ours_alone():
     model = low_bit_model("qwen3")
     expected, stock = model(IDS).logits, lowbit_llm.dequantize(model)
-    assert type(stock) is transformers.Qwen3ForCausalLM and not hasattr(stock.config, "quantization_config")
-    assert {type(module) for module in stock.modules()} == {type(m) for m in float_model("qwen3").modules()}
+    assert type(stock) is transformers.Qwen3ForCausalLM and not hasattr(
+        stock.config, "quantization_config"
+    )
+    assert {type(module) for module in stock.modules()} == {
+        type(m) for m in float_model("qwen3").modules()
+    }
     assert stock.lm_head.weight is stock.model.embed_tokens.weight
     assert relative_error(expected, stock(IDS).logits) < 0.05
     assert torch.equal(model(IDS).logits, expected)
@@ -80,7 +86,9 @@ def test_explain_counts_a_tied_pair_once():
     head = report.weights[-1]
     assert (head.name, head.format, head.tied_to) == ("lm_head", "int6", "model.embed_tokens")
     assert formats_of(model)["model.layers.0.mlp.up_proj"] == "int4"
-    assert report.nbytes == sum(tensor.nbytes for tensor in model.state_dict().values()) - head.nbytes
+    assert (
+        report.nbytes == sum(tensor.nbytes for tensor in model.state_dict().values()) - head.nbytes
+    )
     assert "model.layers.1: fused" in str(report)
 
 
@@ -139,22 +147,35 @@ def test_bad_arguments(tmp_path, options, message):
         lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
 
 
-@pytest.mark.parametrize("name", [name for name in lowbit_llm.__all__ if name.startswith("AutoModel")])
+@pytest.mark.parametrize(
+    "name", [name for name in lowbit_llm.__all__ if name.startswith("AutoModel")]
+)
 def test_every_auto_class_converts_and_reloads(tmp_path, tokenizer, name):
     sizes = {"vocab_size": 264, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config, inputs = transformers.BertConfig(**sizes, intermediate_size=80), {"input_ids": IDS}
     if name.endswith("MultipleChoice"):
-        inputs = {"input_ids": IDS[None]}
+        # One logit per choice: they must be many, and differ, for their error to mean anything.
+        config.initializer_range, inputs = 0.15, {"input_ids": random_ids(2, 16, 9)}
     elif name.endswith("Seq2SeqLM"):
-        config = transformers.T5Config(vocab_size=264, d_model=64, d_ff=80, num_layers=1, num_heads=2)
+        config = transformers.T5Config(
+            vocab_size=264, d_model=64, d_ff=80, num_layers=1, num_heads=2
+        )
         inputs["decoder_input_ids"] = IDS
     elif name.endswith("SpeechSeq2Seq"):
-        heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "max_source_positions": 10}
+        heads = {
+            "encoder_attention_heads": 2,
+            "decoder_attention_heads": 2,
+            "max_source_positions": 10,
+        }
         config = transformers.WhisperConfig(d_model=64, encoder_layers=1, decoder_layers=1, **heads)
         inputs = {"input_features": torch.randn(2, 80, 20), "decoder_input_ids": IDS}
     elif name.endswith("ImageTextToText"):
-        vision = transformers.CLIPVisionConfig(**sizes, intermediate_size=80, image_size=8, patch_size=4)
-        config = transformers.LlavaConfig(vision_config=vision, text_config=float_model().config, image_token_index=260)
+        vision = transformers.CLIPVisionConfig(
+            **sizes, intermediate_size=80, image_size=8, patch_size=4
+        )
+        config = transformers.LlavaConfig(
+            vision_config=vision, text_config=float_model().config, image_token_index=260
+        )
         ids = torch.cat((torch.full((2, 4), 260), IDS), dim=1)
         inputs = {"input_ids": ids, "pixel_values": torch.randn(2, 3, 8, 8)}
     getattr(transformers, name).from_config(config).save_pretrained(tmp_path / "float")

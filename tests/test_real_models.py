@@ -42,7 +42,10 @@ def test_gpt2(tmp_path):
     models = convert_and_reload(lowbit_llm.AutoModelForCausalLM, "openai-community/gpt2", tmp_path)
     tokenizer = lowbit_llm.AutoTokenizer.from_pretrained(tmp_path)
     inputs = tokenizer("Monday, Tuesday, Wednesday, Thursday,", return_tensors="pt")
-    assert tokenizer.decode(models[1].generate(**inputs, max_new_tokens=3)[0, -3:]) == " Friday, Saturday"
+    assert (
+        tokenizer.decode(models[1].generate(**inputs, max_new_tokens=3)[0, -3:])
+        == " Friday, Saturday"
+    )
     assert torch.equal(*(model(**inputs).logits for model in models))
     assert (tmp_path / "model.safetensors").stat().st_size < 82e6
 
@@ -63,7 +66,9 @@ def test_whisper(tmp_path):
     if shutil.which(command[0]) is None:
         pytest.skip("needs espeak-ng to speak a sentence")
     samples = torch.frombuffer(bytearray(subprocess.check_output(command)[44:]), dtype=torch.int16)
-    audio = torch.nn.functional.interpolate(samples[None, None] / 32768, scale_factor=16000 / 22050, mode="linear")
+    audio = torch.nn.functional.interpolate(
+        samples[None, None] / 32768, scale_factor=16000 / 22050, mode="linear"
+    )
     features = processor(audio.flatten().numpy(), sampling_rate=16000, return_tensors="pt")
     outputs = [model.generate(**features, language="en", max_new_tokens=12) for model in models]
     assert torch.equal(*outputs) and "how are you today" in processor.decode(outputs[0][0]).lower()
@@ -72,10 +77,18 @@ def test_whisper(tmp_path):
 def test_minilm(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     models = convert_and_reload(lowbit_llm.AutoModel, name, tmp_path)
-    texts = ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose again."]
-    inputs = lowbit_llm.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
+    texts = [
+        "A cat sleeps on the sofa.",
+        "A kitten naps on the couch.",
+        "Interest rates rose again.",
+    ]
+    inputs = lowbit_llm.AutoTokenizer.from_pretrained(tmp_path)(
+        texts, padding=True, return_tensors="pt"
+    )
     ours, reloaded, original = (
-        torch.nn.functional.normalize((model(**inputs)[0] * inputs.attention_mask[..., None]).sum(1))
+        torch.nn.functional.normalize(
+            (model(**inputs)[0] * inputs.attention_mask[..., None]).sum(1)
+        )
         for model in (*models, transformers.AutoModel.from_pretrained(name))
     )
     assert torch.equal(ours, reloaded) and (ours * original).sum(1).min() > 0.98

@@ -47,7 +47,11 @@ def test_every_family_is_tested():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=7)
-@given(feed=feeds(270), threads=st.sampled_from([1, 2, 5]), kv_cache=st.sampled_from(["float16", "int8"]))
+@given(
+    feed=feeds(270),
+    threads=st.sampled_from([1, 2, 5]),
+    kv_cache=st.sampled_from(["float16", "int8"]),
+)
 def test_tiny_models(isa, family, feed, threads, kv_cache):
     check_feed(cached_model(family, kv_cache), *feed, threads)
 

@@ -76,7 +76,9 @@ def low_bit_model(model_type="llama", seed=0, options=None, **overrides):
 @functools.cache
 def byte_tokenizer():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<pad>", "<s>", "</s>"])
@@ -113,3 +115,39 @@ def mean_kl(expected, actual):
 
 def last_call_was_fused(model):
     return [layer.last_call_reason is None for layer in lowbit_llm.explain(model).layers]
+
+
+QUESTIONS = [
+    "你好",
+    "世界第一高峰？",
+    "And the second? 👋",
+    "请用一句话总结。",
+    "  spaces,\ttabs\nand lines ",
+    "👩‍👩‍👧 是什么意思？",
+    "Write 3.14159 in words.",
+    "龘 こんにちは",
+    "What did I ask first?",
+    "谢谢！🙏",
+]
+
+
+def converse(model, tokenizer, questions, with_cache, **options):
+    """Everything that stream_chat shows over these turns, and each turn's cache."""
+    torch.manual_seed(1)
+    history, shown, caches = [], [], []
+    for question in questions:
+        cache = caches[-1] if with_cache and caches else None
+        steps = list(
+            model.stream_chat(
+                tokenizer,
+                question,
+                history,
+                past_key_values=cache,
+                return_past_key_values=True,
+                **options,
+            )
+        )
+        shown.append([step[0] for step in steps])
+        history = steps[-1][1]
+        caches.append(steps[-1][2])
+    return shown, caches

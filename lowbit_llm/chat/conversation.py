@@ -126,7 +126,9 @@ class Chat:
         chat._cache = cache
         return chat
 
-    def _without_oldest_turns(self, messages: list[Message], options: dict[str, Any]) -> list[Message]:
+    def _without_oldest_turns(
+        self, messages: list[Message], options: dict[str, Any]
+    ) -> list[Message]:
         for_generate, for_template = split_options(options)
         limit = token_limit(self._model, for_generate)
         room = limit - min(for_generate.get("max_new_tokens") or limit // 4, limit // 2)
@@ -139,7 +141,9 @@ class Chat:
         # Dropping a turn means reading all the others again, so a quarter of the room is freed.
         kept = messages
         for start in _turn_starts(messages)[1:]:
-            kept = [each for each in messages[:start] if each["role"] == "system"] + messages[start:]
+            kept = [each for each in messages[:start] if each["role"] == "system"] + messages[
+                start:
+            ]
             if length(kept) <= room * 3 // 4:
                 break
         return kept
@@ -149,7 +153,7 @@ class Chat:
     ) -> Iterator[str]:
         """Yields the text so far. The history is complete at every yield."""
         options = {**self._dialect.default_options, **self._options, **options}
-        listeners = [options.pop("on_progress", None), view and view.show_progress]
+        listeners = [options.pop("on_progress", None), view.show_progress if view else None]
 
         def on_progress(progress: PrefillProgress) -> None:
             for listener in filter(None, listeners):

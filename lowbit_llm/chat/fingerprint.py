@@ -5,7 +5,6 @@ import json
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 

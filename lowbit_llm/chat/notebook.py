@@ -8,7 +8,6 @@ from typing import Any
 from .token_stream import PrefillProgress
 
 _SECONDS_BETWEEN_UPDATES = 0.1
-_LONG_PROMPT_TOKENS = 192
 
 
 def in_notebook() -> bool:
@@ -42,8 +41,10 @@ class NotebookView:
         self._updated = time.monotonic()
 
     def show_progress(self, progress: PrefillProgress) -> None:
-        if progress.total - progress.cached > _LONG_PROMPT_TOKENS:
-            self._show(f'<progress value="{progress.fraction}"></progress> {progress}', str(progress))
+        if progress.is_long:
+            self._show(
+                f'<progress value="{progress.fraction}"></progress> {progress}', str(progress)
+            )
 
     def show_reply(self, text: str) -> None:
         if time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:

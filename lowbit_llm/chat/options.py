@@ -46,7 +46,9 @@ def token_limit(model: Any, options: dict[str, Any]) -> int:
     elif rope.get("rope_type") == "yarn":
         original = rope.get("original_max_position_embeddings") or window
         window = max(window, original * (rope.get("factor") or 1))
-    max_length = options.get("max_length") or getattr(options.get("generation_config"), "max_length", None)
+    max_length = options.get("max_length") or getattr(
+        options.get("generation_config"), "max_length", None
+    )
     if max_length and _setting(model, options, "max_new_tokens") is None:
         window = min(window, max_length)
     return int(window)

@@ -56,7 +56,9 @@ def check_same_model(theirs: Fingerprint, ours: Fingerprint, remedy: str) -> Non
         raise ValueError(f"This cache was made by the model with another adapter. {remedy}")
 
 
-def _why_unusable(old: ChatCache, new: ChatCache, model: Any, matched: int, total: int) -> str | None:
+def _why_unusable(
+    old: ChatCache, new: ChatCache, model: Any, matched: int, total: int
+) -> str | None:
     if old.fingerprint.kernels != new.fingerprint.kernels:
         return "the cache was computed by other kernels or settings"
     boundary, keeps_changing = rope_boundary(model.config)

@@ -85,7 +85,9 @@ def _restore_cache(file: Any, record: dict[str, Any], cache: ChatCache) -> None:
     cache.token_ids, cache.past_rope_boundary = token_ids, record["past_rope_boundary"]
 
 
-def load_chat(path: Path, model: Any, history_only: bool) -> tuple[dict[str, Any], ChatCache | None]:
+def load_chat(
+    path: Path, model: Any, history_only: bool
+) -> tuple[dict[str, Any], ChatCache | None]:
     """The state that `save_chat` was given, and the cache. Its pages stay mapped from the file."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no saved chat at {path}.")
@@ -100,7 +102,9 @@ def load_chat(path: Path, model: Any, history_only: bool) -> tuple[dict[str, Any
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise damaged(error) from None
     if version != VERSION:
-        raise ValueError(f"{path} has chat format version {version}. Upgrade lowbit_llm to read it.")
+        raise ValueError(
+            f"{path} has chat format version {version}. Upgrade lowbit_llm to read it."
+        )
     try:
         state = {key: record[key] for key in ("history", "options", "when_full")}
         saved = Fingerprint(**record["fingerprint"])

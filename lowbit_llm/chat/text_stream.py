@@ -21,7 +21,9 @@ class TextStream:
     ) -> None:
         self._decode, self._stop_strings = decode, stop_strings
         self._unfinished = [
-            string[:length] for string in (*stop_strings, *held_back) for length in range(1, len(string))
+            string[:length]
+            for string in (*stop_strings, *held_back)
+            for length in range(1, len(string))
         ]
         self._ids: list[int] = []
         self._text = ""

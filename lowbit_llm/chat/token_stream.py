@@ -14,6 +14,7 @@ from ..generation.steppers import (
     UncachedStepper,
     rope_boundary,
 )
+from ..kernels.layers import CHUNK_TOKENS
 from .options import Decoding
 from .prefix_cache import ChatCache
 
@@ -29,9 +30,16 @@ class PrefillProgress(NamedTuple):
     def fraction(self) -> float:
         return self.processed / (self.total - self.cached)
 
+    @property
+    def is_long(self) -> bool:
+        """Whether there will be any report between 0% and 100%."""
+        return self.total - self.cached > CHUNK_TOKENS
+
     def __str__(self) -> str:
         new = self.total - self.cached
-        return f"Reading {self.processed} of {new} tokens ({self.fraction:.0%}), {self.cached} cached"
+        return (
+            f"Reading {self.processed} of {new} tokens ({self.fraction:.0%}), {self.cached} cached"
+        )
 
 
 class _RecordingStepper:

@@ -74,7 +74,9 @@ class Turn:
 
     def _tokens(self) -> Iterator[int]:
         if self.decoding.is_token_by_token:
-            steps = stream_steps(self._model, self._prompt, self.cache, self.decoding, self._on_progress)
+            steps = stream_steps(
+                self._model, self._prompt, self.cache, self.decoding, self._on_progress
+            )
             return (int(step.ids[0, -1]) for step in steps)
         # Beam search knows its first token only when it knows its last.
         ids = self._model.generate(torch.tensor([self._prompt]), **self.decoding.generate_options)

@@ -14,7 +14,14 @@ _RENAMED = {
     "seq_length": "max_position_embeddings",
     "layernorm_epsilon": "rms_norm_eps",
 }
-_KEPT = ("hidden_size", "num_attention_heads", "attention_dropout", "use_cache", "torch_dtype", "dtype")
+_KEPT = (
+    "hidden_size",
+    "num_attention_heads",
+    "attention_dropout",
+    "use_cache",
+    "torch_dtype",
+    "dtype",
+)
 # Every released checkpoint has these values, and transformers' GLM has no others.
 _REQUIRED = {
     "rmsnorm": True,

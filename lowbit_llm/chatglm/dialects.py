@@ -34,7 +34,9 @@ class _ChatGLMDialect(Dialect):
 
 def _refuse(arguments: dict[str, Any]) -> None:
     if arguments:
-        raise TypeError(f"{min(arguments)} is not a generation option, and this model has no others.")
+        raise TypeError(
+            f"{min(arguments)} is not a generation option, and this model has no others."
+        )
 
 
 class ChatGLM2Dialect(_ChatGLMDialect):
@@ -52,7 +54,9 @@ class ChatGLM3Dialect(_ChatGLMDialect):
         return list(self.tokenizer.role_prompt_ids(messages))
 
     def stop_ids(self) -> list[int]:
-        return [self.tokenizer.get_command(name) for name in ("<eos>", "<|user|>", "<|observation|>")]
+        return [
+            self.tokenizer.get_command(name) for name in ("<eos>", "<|user|>", "<|observation|>")
+        ]
 
     @staticmethod
     def parse_parameters(content: str) -> Any:
@@ -64,7 +68,7 @@ class ChatGLM3Dialect(_ChatGLMDialect):
 
     @classmethod
     def read_reply(cls, text: str, messages: list[Message]) -> tuple[Any, list[Message]]:
-        """Each part's first line, if it has several, names a tool. The last part is the response."""
+        """A part's first line, if it has several, names a tool. The last part is the response."""
         added = []
         for part in text.split("<|assistant|>"):
             metadata, content = part.split("\n", 1) if "\n" in part else ("", part)
@@ -74,7 +78,10 @@ class ChatGLM3Dialect(_ChatGLMDialect):
             return clean_reply(content), added
         if messages and messages[0]["role"] == "system" and "tools" in messages[0]:
             try:
-                return {"name": metadata.strip(), "parameters": cls.parse_parameters(content)}, added
+                return {
+                    "name": metadata.strip(),
+                    "parameters": cls.parse_parameters(content),
+                }, added
             except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
                 pass  # unfinished or not literal: the caller gets the text
         return {"name": metadata.strip(), "content": content}, added
@@ -85,7 +92,9 @@ class GLM4Dialect(ChatGLM3Dialect):
 
     def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         if "tools" in arguments:
-            raise TypeError('GLM-4 takes its tools in the history: {"role": "system", "tools": ...}.')
+            raise TypeError(
+                'GLM-4 takes its tools in the history: {"role": "system", "tools": ...}.'
+            )
         return Dialect.prompt_ids(self, messages, arguments)
 
     @staticmethod

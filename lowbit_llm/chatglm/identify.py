@@ -5,14 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
-HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
-
-
-def find_file(source: str, name: str, options: dict[str, Any]) -> str | None:
-    hub_options = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub_options)  # type: ignore[no-any-return]
+from ..checkpoints.origin import find_file
 
 
 def identify(source: str, options: dict[str, Any], config: dict[str, Any] | None = None) -> int:

@@ -53,7 +53,9 @@ class StreamGenerate:
         }
         decoding = prepare_decoding(self, torch.tensor([prompt]), options, [])
         if not decoding.is_token_by_token or decoding.stop_strings or decoding.streamer:
-            raise ValueError("stream_generate has no beams, stop_strings or streamer. Use generate.")
+            raise ValueError(
+                "stream_generate has no beams, stop_strings or streamer. Use generate."
+            )
         cache, hidden = cache_for_prompt(self, prompt, old), len(prompt) - input_ids.shape[1]
         for step in stream_steps(self, prompt, cache, decoding):
             ids = step.ids[:, hidden:]
@@ -98,7 +100,13 @@ class ChatGLM2Methods(StreamGenerate):
     ) -> Iterator[tuple[Any, ...]]:
         options = _options(max_length, do_sample, top_p, temperature, logits_processor, **kwargs)
         return stream_turn(
-            self, tokenizer, query, history, options, cache=past_key_values, with_cache=return_past_key_values
+            self,
+            tokenizer,
+            query,
+            history,
+            options,
+            cache=past_key_values,
+            with_cache=return_past_key_values,
         )
 
     def process_response(self, response: str) -> str:
@@ -137,7 +145,9 @@ class ChatGLM3Methods(StreamGenerate):
     ) -> tuple[Any, ...]:
         kwargs["num_beams"] = num_beams
         options = _options(max_length, do_sample, top_p, temperature, logits_processor, **kwargs)
-        return last_of(stream_turn(self, tokenizer, query, history, options, role=role, as_messages=True))
+        return last_of(
+            stream_turn(self, tokenizer, query, history, options, role=role, as_messages=True)
+        )
 
     def stream_chat(
         self,

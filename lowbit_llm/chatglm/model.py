@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, GlmForCausalLM
 
+from ..checkpoints.origin import find_file, hub_options
 from ..in_memory import optimize_model
 from ..quantize.config import LowBitConfig
 from .config import ChatGLMConfig
 from .dialects import GLM4Dialect
-from .identify import HUB_OPTIONS, find_file
 from .methods import ChatGLM2Methods, ChatGLM3Methods
 from .weights import read_original
 
@@ -29,8 +29,7 @@ class ChatGLMForConditionalGeneration(GlmForCausalLM):
         cls, pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **kwargs: Any
     ) -> Any:
         source = str(pretrained_model_name_or_path)
-        hub_options = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
-        config = copy.deepcopy(config) or AutoConfig.from_pretrained(source, **hub_options)
+        config = copy.deepcopy(config) or AutoConfig.from_pretrained(source, **hub_options(kwargs))
         if config.original_layout is None:
             return super().from_pretrained(source, *args, config=config, **kwargs)
 
@@ -38,11 +37,11 @@ class ChatGLMForConditionalGeneration(GlmForCausalLM):
         low_bit = quantization if isinstance(quantization, LowBitConfig) else None
         state = read_original(source, config, low_bit, kwargs)
         if low_bit is not None and config.original_layout["bits"]:
-            config.quantization_config = kwargs.pop("quantization_config")
+            config.quantization_config = kwargs.pop("quantization_config").to_dict()
         config.original_layout = None
         if kwargs.get("generation_config") is None:
             kwargs["generation_config"] = (
-                GenerationConfig.from_pretrained(source, **hub_options)
+                GenerationConfig.from_pretrained(source, **hub_options(kwargs))
                 if find_file(source, "generation_config.json", kwargs)
                 else GenerationConfig.from_model_config(config)
             )
@@ -70,7 +69,7 @@ class ChatGLM4ForConditionalGeneration(ChatGLM3Methods, ChatGLMForConditionalGen
     chat_dialect = GLM4Dialect
 
 
-_BY_GENERATION = {
+_BY_GENERATION: dict[int, type[ChatGLMForConditionalGeneration]] = {
     2: ChatGLM2ForConditionalGeneration,
     3: ChatGLM3ForConditionalGeneration,
     4: ChatGLM4ForConditionalGeneration,

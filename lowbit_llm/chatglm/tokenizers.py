@@ -15,9 +15,11 @@ from .identify import identify
 
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 _MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
-_GLM4_MARKERS = (
-    ("<|endoftext|>", *_MASKS, "<sop>", "<eop>", *_ROLES)
-    + ("<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>")
+_GLM4_MARKERS = ("<|endoftext|>", *_MASKS, "<sop>", "<eop>", *_ROLES) + (
+    "<|begin_of_image|>",
+    "<|end_of_image|>",
+    "<|begin_of_video|>",
+    "<|end_of_video|>",
 )
 _GLM4_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -27,7 +29,8 @@ _GLM4_SPLIT = (
 _ROUND_TEMPLATE = (
     "[gMASK]sop{% for m in messages %}{% if m.role == 'user' %}"
     "[Round {{ messages[:loop.index] | selectattr('role', '==', 'user') | list | length }}]"
-    "{{ '\n\n问：' + m.content + '\n\n答：' }}{% else %}{{ m.content + '\n\n' }}{% endif %}{% endfor %}"
+    "{{ '\n\n问：' + m.content + '\n\n答：' }}{% else %}{{ m.content + '\n\n' }}"
+    "{% endif %}{% endfor %}"
 )
 _ROLE_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.metadata }}{{ '\nGAP' + m.content }}{% endfor %}"
@@ -46,7 +49,9 @@ class _GLMTokenizer(PreTrainedTokenizer):
         self, vocab_file: str | None, markers: Sequence[str], template: str, **kwargs: Any
     ) -> None:
         if vocab_file is None:
-            raise OSError(f"{kwargs.get('name_or_path')} has no tokenizer.model. Download it again.")
+            raise OSError(
+                f"{kwargs.get('name_or_path')} has no tokenizer.model. Download it again."
+            )
         self._vocabulary = Path(vocab_file).read_bytes()
         try:
             self._piece_count = self._load_vocabulary()
@@ -94,7 +99,9 @@ class _GLMTokenizer(PreTrainedTokenizer):
             padded["position_ids"] = [max(0, count - 1) for count in counts]
         return padded
 
-    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
+    def save_vocabulary(
+        self, save_directory: str, filename_prefix: str | None = None
+    ) -> tuple[str]:
         path = Path(save_directory, "-".join(filter(None, (filename_prefix, "tokenizer.model"))))
         path.write_bytes(self._vocabulary)
         return (str(path),)
@@ -128,7 +135,9 @@ class ChatGLMTokenizer(_GLMTokenizer):
         )
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *inputs: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *inputs: Any, **kwargs: Any
+    ) -> Any:
         kwargs["chatglm_generation"] = identify(str(pretrained_model_name_or_path), kwargs)
         return super().from_pretrained(pretrained_model_name_or_path, *inputs, **kwargs)
 
@@ -141,19 +150,28 @@ class ChatGLMTokenizer(_GLMTokenizer):
     def tokenize(self, text: str, from_template: bool = False, **kwargs: Any) -> list[str]:
         prefix = ["[gMASK]", "sop"] if from_template and text.startswith("[gMASK]sop") else []
         text = text[len("".join(prefix)) :]
-        matched = [token for token, number in self.added_tokens_encoder.items() if number >= self.vocab_size]
+        matched = [
+            token
+            for token, number in self.added_tokens_encoder.items()
+            if number >= self.vocab_size
+        ]
         if self.chatglm_generation > 2 and (from_template or self.encode_special_tokens):
             matched += _ROLES
         parts = re.split(f"({'|'.join(map(re.escape, matched))})", text) if matched else [text]
         return prefix + [
-            piece for part in parts for piece in ([part] if part in matched else self._tokenize(part))
+            piece
+            for part in parts
+            for piece in ([part] if part in matched else self._tokenize(part))
         ]
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         return list(self.sp_model.encode(text, out_type=str))
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs["tokenizer_kwargs"] = {**(kwargs.get("tokenizer_kwargs") or {}), "from_template": True}
+        kwargs["tokenizer_kwargs"] = {
+            **(kwargs.get("tokenizer_kwargs") or {}),
+            "from_template": True,
+        }
         return super().apply_chat_template(conversation, *args, **kwargs)
 
     def _convert_token_to_id(self, token: str) -> int:
@@ -164,7 +182,9 @@ class ChatGLMTokenizer(_GLMTokenizer):
             return str(self.sp_model.id_to_piece(index))
         return self._marker_names.get(index, "")
 
-    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:
+    def _decode(
+        self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any
+    ) -> str:
         """Padding and the end token never print; markers print in the third generation."""
         prints_markers = self.chatglm_generation > 2 and not skip_special_tokens
         text, run = "", list[int]()
@@ -189,7 +209,9 @@ class ChatGLMTokenizer(_GLMTokenizer):
         prompt, rounds = "", 0
         for index, message in enumerate(messages):
             if message["role"] not in ("system", "user", "assistant"):
-                raise ValueError(f"history[{index}] has role {message['role']!r}, which ChatGLM2 lacks.")
+                raise ValueError(
+                    f"history[{index}] has role {message['role']!r}, which ChatGLM2 lacks."
+                )
             if message["role"] == "user":
                 rounds += 1
                 prompt += f"[Round {rounds}]\n\n问：{message['content']}\n\n答："
@@ -215,7 +237,9 @@ class ChatGLMTokenizer(_GLMTokenizer):
             ids += self.build_single_message(role, message.get("metadata", ""), content)
         return [*ids, self.get_command("<|assistant|>")]
 
-    def build_chat_input(self, query: str, history: Any = None, role: str = "user") -> BatchEncoding:
+    def build_chat_input(
+        self, query: str, history: Any = None, role: str = "user"
+    ) -> BatchEncoding:
         """ChatGLM3's prompt, as a batch of one."""
         ids = self.role_prompt_ids([*to_messages(history), {"role": role, "content": query}])
         return self.pad({"input_ids": [ids]}, return_tensors="pt")
@@ -264,6 +288,8 @@ class ChatGLM4Tokenizer(_GLMTokenizer):
         pieces = (token if isinstance(token, bytes) else token.encode() for token in tokens)
         return b"".join(pieces).decode(errors="replace")
 
-    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:
+    def _decode(
+        self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any
+    ) -> str:
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         return self.convert_tokens_to_string(self.convert_ids_to_tokens(ids, skip_special_tokens))

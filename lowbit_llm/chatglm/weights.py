@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.origin import find_file
 from ..formats import FORMATS
 from ..formats.reference import encode
 from ..kernels.memory import evict, is_file_backed
@@ -15,7 +16,6 @@ from ..quantize.quantizer import read_tensors
 from ..quantize.rounding import choose_input_scale, not_finite_error, pack
 from ..quantize.selection import vocabulary_format
 from .config import ChatGLMConfig
-from .identify import find_file
 
 _TABLES = {
     "embedding.word_embeddings": "model.embed_tokens",
@@ -43,7 +43,9 @@ def _weight_files(source: str, options: dict[str, Any]) -> list[str]:
             if missing := [shard for shard, file in files.items() if file is None]:
                 raise OSError(f"{source} lacks {missing[0]}. Download the model again.")
             return [file for file in files.values() if file]
-    raise OSError(f"{source} has neither model.safetensors nor pytorch_model.bin, nor their shards.")
+    raise OSError(
+        f"{source} has neither model.safetensors nor pytorch_model.bin, nor their shards."
+    )
 
 
 def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Iterator[_Entry]:
@@ -67,7 +69,9 @@ def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Itera
             raise ValueError(f"The query_key_value tensors of {source} do not fit its config.json.")
         if layout["grouped"]:
             return rows.split(sizes)
-        return [part.flatten(0, 1) for part in rows.unflatten(0, (-1, 3, config.head_dim)).unbind(1)]
+        return [
+            part.flatten(0, 1) for part in rows.unflatten(0, (-1, 3, config.head_dim)).unbind(1)
+        ]
 
     for old, new in (*_TABLES.items(), ("encoder.final_layernorm", "model.norm")):
         yield f"{new}.weight", take(f"{old}.weight"), None
@@ -123,9 +127,21 @@ def read_original(
     bits = config.original_layout["bits"]
     if bits not in (0, 4, 8):
         raise ValueError(f"{source} has quantization_bit={bits}; only 4 and 8 exist.")
+    expected_rows = {
+        "embed_tokens": config.vocab_size,
+        "lm_head": config.vocab_size,
+        "gate_up_proj": 2 * config.intermediate_size,
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj")),  # checked as they are split
+    }
     state = {}
     for entry in _entries(read_tensors(_weight_files(source, options), "cpu"), config, source):
         name, tensor, _ = entry
+        rows = expected_rows.get(name.split(".")[-2], config.hidden_size)
+        if rows is not None and tensor.shape[:1] != (rows,):
+            raise ValueError(
+                f"{name} in {source} has shape {tuple(tensor.shape)}, and config.json calls for "
+                f"{rows} rows. Download the model again."
+            )
         state[name] = _from_quantized(entry, bits, low_bit) if bits else tensor
         if bits and is_file_backed(tensor):
             evict(tensor)

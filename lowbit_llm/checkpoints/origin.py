@@ -9,6 +9,20 @@ from transformers.utils import cached_file
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.txt")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those arguments of `from_pretrained` that say where files come from."""
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
+
+
+def find_file(source: str, name: str, options: dict[str, Any]) -> str | None:
+    """The local path of a file in a folder or hub repository, if it has that file."""
+    path: str | None = cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, **hub_options(options)
+    )
+    return path
 
 
 @dataclass
@@ -20,9 +34,8 @@ class Origin:
 
     def _has_any(self, names: tuple[str, ...]) -> bool:
         # Asked first because, without files, transformers builds a tokenizer with no vocabulary.
-        options = {**self.hub_options, "_raise_exceptions_for_missing_entries": False}
         try:
-            return bool(self.name) and any(cached_file(self.name, n, **options) for n in names)
+            return bool(self.name) and any(find_file(self.name, n, self.hub_options) for n in names)
         except OSError:  # no longer, or never, a folder or repository
             return False
 

@@ -33,12 +33,16 @@ def save_checkpoint(
     if options.get("push_to_hub"):
         raise ValueError("Save first and then call model.push_to_hub(repository).")
     if options.pop("safe_serialization", True) is False:
-        raise ValueError("Low-bit models are saved as safetensors. Remove safe_serialization=False.")
+        raise ValueError(
+            "Low-bit models are saved as safetensors. Remove safe_serialization=False."
+        )
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
     options.setdefault("max_shard_size", _SHARD_SIZE)
     variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
-    old_weights = rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
+    old_weights = (
+        rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
+    )
     if getattr(model, "_hf_peft_config_loaded", False):
         old_weights = "(?!)"  # only the adapter is written
     try:

@@ -49,11 +49,14 @@ def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, 
         return_dict_in_generate=True,
     )
     layers = getattr(output.get(CACHE_ARGUMENT), "layers", [])
-    shapes = [each.store.shape for each in layers if isinstance(each, PagedLayer) and each.index == 0]
+    shapes = [
+        each.store.shape for each in layers if isinstance(each, PagedLayer) and each.index == 0
+    ]
     return {
         "prefill": prompt_tokens / (clock.times[1] - start),
         "decode": (len(clock.times) - 2) / (clock.times[-1] - clock.times[1]),
-        "cache_bytes": sum(shape.token_bytes for shape in shapes) * (prompt_tokens + new_tokens / 2),
+        "cache_bytes": sum(shape.token_bytes for shape in shapes)
+        * (prompt_tokens + new_tokens / 2),
     }
 
 
@@ -71,7 +74,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, not a text generator.")
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if window and arguments.prompt_tokens + arguments.new_tokens > window:
-        raise ValueError(f"This model takes {window} tokens. Lower --prompt-tokens or --new-tokens.")
+        raise ValueError(
+            f"This model takes {window} tokens. Lower --prompt-tokens or --new-tokens."
+        )
     time_generate(model, min(arguments.prompt_tokens, 192), 2)
     rounds = [
         time_generate(model, arguments.prompt_tokens, arguments.new_tokens)
@@ -81,7 +86,12 @@ def run(arguments: argparse.Namespace) -> None:
     read, limit = decode * (streamed_bytes(model) + rounds[0]["cache_bytes"]), read_bandwidth()
     report = explain(model)
     if arguments.json:
-        figures = {"prefill": prefill, "decode": decode, "bytes_per_second": read, "bandwidth": limit}
+        figures = {
+            "prefill": prefill,
+            "decode": decode,
+            "bytes_per_second": read,
+            "bandwidth": limit,
+        }
         print(json.dumps({**figures, "isa": report.instruction_set, "threads": report.threads}))
         return
     print(

@@ -35,7 +35,9 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     if not 0 < length < window:
         raise ValueError(f"The prompt has {length} tokens; this model takes 1 to {window - 1}.")
-    options["max_new_tokens"] = min(options.get("max_new_tokens", _CONTINUATION_TOKENS), window - length)
+    options["max_new_tokens"] = min(
+        options.get("max_new_tokens", _CONTINUATION_TOKENS), window - length
+    )
     streamer = _SafeStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(**inputs, streamer=streamer, **options)
     print()

@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.model is None and (arguments.format or arguments.trust_remote_code):
         raise ValueError("--format and --trust-remote-code apply to a model. Name one.")
     print(
-        f"lowbit_llm {__version__}, torch {torch.__version__}, transformers {transformers.__version__}\n"
+        f"lowbit_llm {__version__}, torch {torch.__version__}, "
+        f"transformers {transformers.__version__}\n"
         f"Instruction set: {active_isa()} (available: {', '.join(supported_isas())})\n"
         f"Threads: {torch.get_num_threads()}\n"
         f"Formats: {', '.join(FORMATS)}\n"

@@ -23,9 +23,7 @@ def at_least(lowest: float, kind: type = int) -> Callable[[str], Any]:
 
 def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument("model", nargs="?" if optional else None, help="a hub name or a folder")
-    parser.add_argument(
-        "--format", choices=FORMATS, help="for a float checkpoint (default: int4)"
-    )
+    parser.add_argument("--format", choices=FORMATS, help="for a float checkpoint (default: int4)")
     parser.add_argument("--threads", type=at_least(1), help="default: torch's")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the checkpoint's own code"

@@ -7,7 +7,6 @@ from ..chat.token_stream import PrefillProgress
 
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LONG_PROMPT_TOKENS = 192
 
 
 def printable(text: str) -> str:
@@ -24,6 +23,6 @@ def note(text: object) -> None:
 
 
 def show_progress(progress: PrefillProgress) -> None:
-    if sys.stderr.isatty() and progress.total - progress.cached > _LONG_PROMPT_TOKENS:
+    if sys.stderr.isatty() and progress.is_long:
         line = "" if progress.fraction == 1 else progress
         print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

@@ -27,7 +27,9 @@ def unpack(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
     scales = halves[..., :PANEL_ROWS]
     minimums = halves[..., PANEL_ROWS:] if format.has_minimum else torch.zeros_like(scales)
 
-    lines = blocks[..., codes_at:].unflatten(-1, (-1, PANEL_ROWS, 4))  # [panel, group, line, row, 4]
+    lines = blocks[..., codes_at:].unflatten(
+        -1, (-1, PANEL_ROWS, 4)
+    )  # [panel, group, line, row, 4]
     if format.bits == 4:
         lines = torch.stack((lines & 15, lines >> 4), dim=3).flatten(2, 3)
     elif format.bits == 6:

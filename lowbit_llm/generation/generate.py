@@ -1,14 +1,20 @@
 """What changes inside transformers' `generate`: the cache that it builds, and its sampling loop."""
 
+from functools import wraps
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+)
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..models.decoder import FusedDecoder
 from ..nn.cache import adopt, is_plain_dynamic, page_plain_layers
-from ..nn.cache_argument import CACHE_ARGUMENT
+from ..nn.cache_argument import CACHE_ARGUMENT, with_new_name
 from .loop import decode
 from .steppers import FusedStepper, rope_boundary
 
@@ -24,15 +30,26 @@ def use_pages(model: Any, cache: Any) -> None:
     decoder = model.get_decoder()
     if isinstance(decoder, FusedDecoder) and decoder.fusion_plan().page_shape.is_supported:
         adopt(cache, decoder.fusion_plan().page_shape)
-    elif model.config.get_text_config(decoder=True)._attn_implementation == "sdpa" or format == "int8":
+    elif (
+        model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
+        or format == "int8"
+    ):
         page_plain_layers(cache, int8=format == "int8")
 
 
 class FastGeneration:
     config: Any
 
+    @wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return super().generate(*args, **with_new_name(kwargs))  # type: ignore[misc]
+
     def _prepare_cache_for_generation(
-        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         given = model_kwargs.get(CACHE_ARGUMENT) is not None
         prepare = super()._prepare_cache_for_generation  # type: ignore[misc]
@@ -65,7 +82,8 @@ class FastGeneration:
             and new_ids.shape[1] > 0
             and (mask is None or bool(mask[:, -1].all()))
             # Past the boundary, some models rebuild their cache as they prepare their inputs.
-            and (mask_length or 0) - input_ids.shape[1] + config.max_length <= rope_boundary(self.config)[0]
+            and (mask_length or 0) - input_ids.shape[1] + config.max_length
+            <= rope_boundary(self.config)[0]
         )
         if not is_plain or not FusedStepper.applies(self, cache, new_ids, mask):
             return super()._sample(  # type: ignore[misc]

@@ -16,11 +16,16 @@ def _top_p(scores: torch.Tensor, warper: TopPLogitsWarper) -> torch.Tensor:
     ascending[:, -count:] = values
     dropped = ascending.softmax(-1)[:, -count:].cumsum(-1) <= 1 - warper.top_p
     dropped[:, -warper.min_tokens_to_keep :] = False
+    if (dropped[:, :-1] & ~dropped[:, 1:] & (values.diff() == 0)).any():
+        # The cut falls between equal scores, and torch's full sort decides which of them stay.
+        return warper(None, scores)  # type: ignore[no-any-return]
     kept = values.masked_fill(dropped, -torch.inf)
     return ascending.fill_(-torch.inf).scatter_(-1, candidates.gather(-1, order), kept)
 
 
-def process(processors: LogitsProcessorList, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def process(
+    processors: LogitsProcessorList, ids: torch.Tensor, scores: torch.Tensor
+) -> torch.Tensor:
     for processor in processors:
         is_top_p = type(processor) is TopPLogitsWarper
         scores = _top_p(scores, processor) if is_top_p else processor(ids, scores)

@@ -13,7 +13,7 @@ from ..models.decoder import FusedDecoder
 from ..models.describe import is_stock
 from ..models.plan import has_hooks
 from ..nn.cache import adopt, holds_every_token
-from ..nn.cache_argument import CACHE_ARGUMENT
+from ..nn.cache_argument import cache_argument_of
 
 # Called with the number of tokens of this feed that are in the cache so far.
 OnProgress = Callable[[int], None]
@@ -23,7 +23,7 @@ _POSITIONS_AHEAD = 64
 
 class Stepper(Protocol):
     def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
-        """Appends ids [batch, tokens] to the cache. Returns the last logits, [batch, vocabulary]."""
+        """Caches ids [batch, tokens]. Returns the last token's logits, [batch, vocabulary]."""
 
 
 def rope_boundary(config: Any) -> tuple[float, bool]:
@@ -116,7 +116,9 @@ class FusedStepper:
         rotary = self._rotary(positions, tokens)
         assert self._plan.whole_stack is not None
         for start, end in chunk_bounds(tokens):
-            call = PackedCall(layers[0], None if mask is None else mask[:, : past + end], end - start)
+            call = PackedCall(
+                layers[0], None if mask is None else mask[:, : past + end], end - start
+            )
             whole = end - start == tokens
             hidden = call.run(
                 self._plan.whole_stack,
@@ -137,7 +139,8 @@ class ForwardStepper:
     """Calls the model's forward, for one unpadded sequence."""
 
     def __init__(self, model: Any, cache: Cache, has_past: bool) -> None:
-        self._model, self._options = model, {CACHE_ARGUMENT: cache, "use_cache": True}
+        self._model = model
+        self._options = {cache_argument_of(type(model).forward): cache, "use_cache": True}
         self._is_recurrent, self._has_past = not holds_every_token(cache), has_past
         self._boundary = rope_boundary(model.config)[0]
         if "logits_to_keep" in inspect.signature(model.forward).parameters:

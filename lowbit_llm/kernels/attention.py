@@ -41,7 +41,9 @@ def append(
     size = (sum(counts), shape.kv_heads, shape.head_size)
     pointers = float_pointer(keys, *size), float_pointer(values, *size)
     sequences = [row.for_writing(*span) for row, *span in zip(rows, pasts, counts, strict=True)]
-    call("lowbit_append", attention, (structs.Sequence * len(rows))(*sequences), len(rows), *pointers)
+    call(
+        "lowbit_append", attention, (structs.Sequence * len(rows))(*sequences), len(rows), *pointers
+    )
 
 
 def attend(

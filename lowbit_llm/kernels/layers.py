@@ -104,7 +104,9 @@ class LayerStack:
         def row_start(rows: torch.Tensor) -> int:
             return rows.data_ptr() + start * rows.shape[1] * 4
 
-        tables = [(row_start(cos), row_start(sin), cos.shape[1]) for cos, sin in rotary]
+        tables = [
+            structs.RotaryTable(row_start(cos), row_start(sin), cos.shape[1]) for cos, sin in rotary
+        ]
         batch = structs.Batch(
             row_start(hidden),
             (structs.Sequence * len(sequences))(*sequences),

@@ -15,7 +15,11 @@ def quantize_rows(
     """Packs `source` into the rows from `first_row`: whole panels, or all that remain."""
     end = first_row + len(source)
     whole_panels = end == matrix.rows or end % structs.PANEL_ROWS == 0
-    if first_row % structs.PANEL_ROWS or not whole_panels or not 0 <= first_row <= end <= matrix.rows:
+    if (
+        first_row % structs.PANEL_ROWS
+        or not whole_panels
+        or not 0 <= first_row <= end <= matrix.rows
+    ):
         raise ValueError(f"rows {first_row} to {end} are not whole panels of {matrix.rows} rows")
     search = structs.ScaleSearch((ctypes.c_float * len(targets))(*targets), len(targets))
     pointer = float_pointer(source, len(source), matrix.columns)
@@ -63,7 +67,9 @@ def float_linear(weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     inputs, tokens = _rows_of(inputs, columns)
     output = empty_floats(*inputs.shape[:-1], rows)
     pointer = float_pointer(weight, rows, columns)
-    call("lowbit_float_linear", pointer, rows, columns, inputs.data_ptr(), tokens, output.data_ptr())
+    call(
+        "lowbit_float_linear", pointer, rows, columns, inputs.data_ptr(), tokens, output.data_ptr()
+    )
     return output
 
 

@@ -57,7 +57,9 @@ class Pages:
         self._update_pointers()
 
     def _update_pointers(self) -> None:
-        self._pointers = (ctypes.c_void_p * len(self.pages))(*map(torch.Tensor.data_ptr, self.pages))
+        self._pointers = (ctypes.c_void_p * len(self.pages))(
+            *map(torch.Tensor.data_ptr, self.pages)
+        )
 
     def fork(self) -> "Pages":
         self._owned.clear()

@@ -61,7 +61,9 @@ class PackedCall:
     ) -> torch.Tensor:
         """Runs hidden [batch, tokens, size], which it may overwrite, through the stack."""
         packed = self.pack(hidden)
-        stack.run(packed, self.spans, [(self.pack(cos), self.pack(sin)) for cos, sin in rotary], finished)
+        stack.run(
+            packed, self.spans, [(self.pack(cos), self.pack(sin)) for cos, sin in rotary], finished
+        )
         # Only now do the tokens count as cached, so an interrupt leaves the cache as it was.
         for layer in cache_layers:
             layer.slots = self.end

@@ -72,7 +72,9 @@ class FusedDecoder(nn.Module):
     def fusion_plan(self) -> DecoderPlan:
         plan = self._lowbit_plan.value
         if plan is None or not plan.fits(self.layers, self.config):
-            plan = DecoderPlan(self.layers, self.config, self._lowbit_family, self._lowbit_int8_cache)
+            plan = DecoderPlan(
+                self.layers, self.config, self._lowbit_family, self._lowbit_int8_cache
+            )
             self._lowbit_plan.value = plan
         return plan  # type: ignore[no-any-return]
 
@@ -144,7 +146,9 @@ class FusedDecoder(nn.Module):
                 call = PackedCall(first, attention_mask, tokens)
                 if position_ids is None:
                     position_ids = call.positions()
-                elif attention_mask is None and not keeps_cache and (position_ids.diff() != 1).any():
+                elif (
+                    attention_mask is None and not keeps_cache and (position_ids.diff() != 1).any()
+                ):
                     problem = problem or "the input packs several sequences into one row"
         if hidden.requires_grad and torch.is_grad_enabled():
             problem = problem or "the input needs gradients"
@@ -157,7 +161,9 @@ class FusedDecoder(nn.Module):
             assert call is not None and position_ids is not None
             private = inputs_embeds is None and not self.embed_tokens._forward_hooks
             hidden = hidden if private else hidden.detach().clone()
-            hidden = call.run(plan.whole_stack, pages.layers, hidden, self.rotary_tables(position_ids))
+            hidden = call.run(
+                plan.whole_stack, pages.layers, hidden, self.rotary_tables(position_ids)
+            )
             output = BaseModelOutputWithPast(self.norm(hidden), pages if keeps_cache else None)
             as_dict = kwargs.get("return_dict", self.config.return_dict)
             return output.to_tuple() if as_dict is False else output

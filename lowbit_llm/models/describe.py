@@ -96,7 +96,9 @@ def describe_layer(
             family.window(attention) or 0,
             soft_cap or 0,
         ),
-        rotary_table=rotary_kinds(config, family).index(kind) if family.uses_rotary(attention) else -1,
+        rotary_table=rotary_kinds(config, family).index(kind)
+        if family.uses_rotary(attention)
+        else -1,
         rotary_interleaved=family.rotary_interleaved,
         activation=structs.ACTIVATIONS[_ACTIVATIONS[activation]],
     )

@@ -18,7 +18,7 @@ _DECODER_PARTS = {"embed_tokens", "layers", "rotary_emb", "norm"}
 def find_decoders(model: nn.Module) -> Iterator[tuple[str, Any, Family]]:
     """A checkpoint's own code may reuse a `model_type` for other arithmetic, so it is left out."""
     for name, module in model.named_modules():
-        if _DECODER_PARTS <= module._modules.keys() and is_stock(module):
+        if module._modules.keys() >= _DECODER_PARTS and is_stock(module):
             family = find_family(getattr(getattr(module, "config", None), "model_type", ""))
             if family is not None:
                 yield name, module, family

@@ -120,7 +120,7 @@ class PagedLayer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For a layer that runs its own forward: states are [batch, kv_heads, tokens, head_size]."""
+        """For a layer on its own forward. States are [batch, kv_heads, tokens, head_size]."""
         store, past, end = self.store, self.slots, self.slots + key_states.shape[2]
         store.require_batch(len(key_states))
 

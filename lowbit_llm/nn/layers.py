@@ -47,21 +47,21 @@ class LowBitEmbedding(PackedModule):
 
 # A subclass with a forward of its own, such as Gemma's scaled embedding, needs the packed methods
 # between itself and the torch class, so that its `super().forward` reaches them.
-class _UnderLinear(LowBitLinear, nn.Linear): ...  # type: ignore[misc]
+class _UnderLinear(LowBitLinear, nn.Linear): ...  # type: ignore[misc, override]
 
 
 class _UnderConv1D(LowBitConv1D, Conv1D): ...
 
 
-class _UnderEmbedding(LowBitEmbedding, nn.Embedding): ...  # type: ignore[misc]
+class _UnderEmbedding(LowBitEmbedding, nn.Embedding): ...  # type: ignore[misc, override]
 
 
-_KINDS: dict[type, tuple[type, type]] = {
+_KINDS: dict[type[nn.Module], tuple[type, type]] = {
     nn.Linear: (LowBitLinear, _UnderLinear),
     Conv1D: (LowBitConv1D, _UnderConv1D),
     nn.Embedding: (LowBitEmbedding, _UnderEmbedding),
 }
-PACKABLE = tuple(_KINDS)
+PACKABLE: tuple[type[nn.Module], ...] = tuple(_KINDS)
 
 
 def float_matrix(module: nn.Module) -> torch.Tensor:

@@ -13,7 +13,8 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: tuple[int, ...], *details: Any) -> Any:
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        cpu = torch.device("cpu")
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=cpu)
 
     def __init__(self, shape: tuple[int, ...], *details: Any) -> None:
         self.details = details
@@ -21,7 +22,7 @@ class LazyTensor(torch.Tensor):
     def materialize(self) -> torch.Tensor:
         raise NotImplementedError
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"{type(self).__name__}(shape={tuple(self.shape)})"
 
     def numpy(self, **options: Any) -> Any:
@@ -38,7 +39,9 @@ class LazyTensor(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is torch.ops.aten.detach.default:
             # `.data` must stay read-only too, or a write to it would be lost.
             return cls(args[0].shape, *args[0].details)

@@ -1,7 +1,7 @@
 """The base of modules whose `weight` is packed.
 
 `parameters()` and `state_dict()` give the packed bytes. `module.weight` gives a read-only float32
-view of the original shape, because model code casts to `weight.dtype`, or multiplies by it directly.
+view of the original shape, because model code casts to `weight.dtype` or multiplies by it.
 """
 
 import weakref
@@ -68,7 +68,12 @@ class WeightView(LazyTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) > 1 and isinstance(args[1], cls) and not args[1].details[1]:
+        if (
+            func is F.linear
+            and len(args) > 1
+            and isinstance(args[1], cls)
+            and not args[1].details[1]
+        ):
             weight = PackedWeight.parse(args[1].details[0])
             bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
             return packed_linear(args[0], weight, weight.to_struct(), bias)
@@ -106,7 +111,7 @@ class PackedModule(nn.Module):
         return known[1]
 
     @property
-    def weight(self) -> torch.Tensor:
+    def weight(self) -> WeightView:
         parameter = self._parameters["weight"]
         view = _views.get(id(parameter))
         if view is None:

@@ -5,6 +5,7 @@ really get.
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,12 +15,11 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
-from ..formats import FORMATS
 from ..kernels.memory import return_freed_memory
 from ..nn.layers import float_matrix, install_packed
 from .calibration import calibration_inputs, takes_text
 from .rounding import choose_input_scale, pack
-from .selection import Weight
+from .selection import Weight, promoted
 
 # A few layers get a token, usually the first, whose input is this many times the usual energy. What
 # they write steers attention in all later layers, so they are worth 6 bits.
@@ -29,6 +29,9 @@ _SPIKE_RATIO = 100.0
 class _Conversion:
     def __init__(self, weights: list[Weight], owns_sources: bool, progress: Any) -> None:
         self.pending = {module: weight for weight in weights for module in weight.modules}
+        self.siblings = defaultdict[str, list[Weight]](list)
+        for weight in weights:
+            self.siblings[weight.input_name].append(weight)
         self.owns_sources, self.progress = owns_sources, progress
         self.is_packing = False
 
@@ -40,10 +43,11 @@ class _Conversion:
             squares = inputs.float().square()
             input_power, energy = squares.mean(0), squares.sum(1)
             spikes = bool(energy.max() > _SPIKE_RATIO * energy.median())
-        matrices = [float_matrix(sibling.modules[0]) for sibling in weight.siblings]
+        siblings = self.siblings[weight.input_name]
+        matrices = [float_matrix(sibling.modules[0]) for sibling in siblings]
         input_scale = choose_input_scale(matrices, weight.format, input_power)
-        for sibling, matrix in zip(weight.siblings, matrices, strict=True):
-            format = FORMATS["int6"] if spikes and sibling.format.name == "int4" else sibling.format
+        for sibling, matrix in zip(siblings, matrices, strict=True):
+            format = promoted(sibling.format) if spikes else sibling.format
             packed = pack(matrix, format, input_scale, sibling.name, self.owns_sources)
             parameter = nn.Parameter(packed.data, requires_grad=False)
             for module in sibling.modules:
@@ -52,7 +56,9 @@ class _Conversion:
             self.progress.update()
         self.is_packing = False
 
-    def first_forward(self, module: nn.Module, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def first_forward(
+        self, module: nn.Module, inputs: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         """Stands in for a module's forward during calibration."""
         if module in self.pending and not isinstance(module, nn.Embedding):
             self.convert(self.pending[module], inputs.reshape(-1, inputs.shape[-1]))

@@ -17,7 +17,7 @@ def unpack_in_place(model: Any) -> None:
     for module, parameter in packed:
         if id(parameter) not in floats:
             floats[id(parameter)] = nn.Parameter(module.weight.materialize())
-        module.weight = floats[id(parameter)]
+        module.weight = floats[id(parameter)]  # type: ignore[misc, assignment]
     for module in model.modules():
         restore(module)
         for name in ("is_quantized", "quantization_method", "hf_quantizer"):

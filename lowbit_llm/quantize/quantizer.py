@@ -13,6 +13,7 @@ from ..formats import FORMATS
 from ..nn.layers import PACKABLE, install_packed
 from .conversion import convert_model
 from .memory_check import converted_bytes, require_memory
+from .rounding import require_finite
 from .selection import select_weights
 
 
@@ -73,13 +74,19 @@ class LowBitQuantizer(HfQuantizer):
         self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
         # A state dict is its caller's, unless the model's own loader read it.
         self.owns_sources = bool(files) or getattr(model, "reads_own_checkpoint", False)
-        stored = read_tensors(files, "meta").values()
+        stored_by_name = read_tensors(files, "meta")
+        stored = stored_by_name.values()
         if self.pre_quantized:
+            self._check_shapes(model, stored_by_name)
             require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
-            self.shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+            self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
+            self.shapes = {
+                name: p.shape for name, p in model.named_parameters(remove_duplicate=False)
+            }
             return
         weights = select_weights(model, self.quantization_config)
         require_memory(self.source_name, converted_bytes(model, weights))
+        self._check_shapes(model, stored_by_name)
         # A parameter that already has its checkpoint's dtype is loaded as a view of the file.
         sizes: Counter[torch.dtype] = Counter()
         for tensor in stored:
@@ -96,20 +103,42 @@ class LowBitQuantizer(HfQuantizer):
         if self.pre_quantized:
             self._check_complete(model, fresh)
             self._install_packed(model)
+            require_finite(model)
         else:
             # A new task head stays in float, to be trained.
             weights = select_weights(model, self.quantization_config)
             weights = [weight for weight in weights if weight.name not in fresh]
+            # The others are checked as they are packed, so that they are read only once.
+            require_finite(model, skip={id(weight.modules[0].weight) for weight in weights})
             calibrated = FORMATS[self.quantization_config.format].rotated
             convert_model(model, weights, calibrated, tokenizer, self.owns_sources)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
+
+    def _check_shapes(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
+        """Of the body's float tensors: a head may differ, with `ignore_mismatched_sizes`."""
+        prefix = "" if model.base_model is model else model.base_model_prefix
+        for name, parameter in model.base_model.named_parameters(prefix):
+            tensor = stored.get(name)
+            if (
+                tensor is not None
+                and tensor.is_floating_point()
+                and tensor.shape != parameter.shape
+            ):
+                shapes = tuple(tensor.shape), tuple(parameter.shape)
+                raise self._mismatch(name, "it has shape {} where {} is needed".format(*shapes))
 
     def _check_complete(self, model: Any, fresh: set[str]) -> None:
         """Under another class than it was saved from, only the body has to be there."""
         if type(model).__name__ not in (model.config.architectures or ()):
             body = "" if model.base_model is model else f"{model.base_model_prefix}."
             fresh = {name for name in fresh if name.startswith(body) and "pooler." not in name}
+        else:
+            unused = self.packed_names - self.shapes.keys()
+            # Counted too, because transformers may have renamed tensors that it did load.
+            loaded = sum(parameter.dtype == torch.int8 for parameter in model.parameters())
+            if unused and len(self.packed_names) > loaded:
+                raise self._mismatch(min(unused), "config.json leaves no place for it")
         if fresh:
             raise self._mismatch(min(fresh), "it is missing")
 
@@ -128,5 +157,5 @@ class LowBitQuantizer(HfQuantizer):
     def _mismatch(self, name: str, problem: str) -> ValueError:
         return ValueError(
             f"Cannot load {name} from {self.source_name}: {problem}. If the files are damaged or "
-            "belong to different models, convert the original model and save it again."
+            "belong to different models, download the original model or convert it again."
         )

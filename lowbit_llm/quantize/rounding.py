@@ -1,8 +1,9 @@
 """Packs one float matrix, in slabs, so that the source never has to be resident as a whole."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
+from torch import nn
 
 from ..formats import Format, PackedWeight
 from ..kernels import matrix as kernels
@@ -19,8 +20,16 @@ _TYPICAL_MAGNITUDE = 8.0
 def not_finite_error(name: str) -> ValueError:
     return ValueError(
         f"{name} holds NaN, infinity or values far out of scale with the rest. The checkpoint is "
-        "probably damaged: download it again, or leave this module out with modules_to_not_convert."
+        "probably damaged: download it again."
     )
+
+
+def require_finite(model: nn.Module, skip: Container[int] = ()) -> None:
+    """`skip` holds ids of parameters."""
+    for name, parameter in model.named_parameters():
+        checked = parameter.is_floating_point() and parameter.numel() and id(parameter) not in skip
+        if checked and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+            raise not_finite_error(name)
 
 
 def column_power(matrix: torch.Tensor) -> torch.Tensor:
@@ -38,11 +47,14 @@ def choose_input_scale(
     A rotated group's rounding error spreads evenly over its columns. The error in the output is
     then least when each column's weights and inputs are balanced in size, hence the fourth root.
     """
-    weight_power = torch.stack([column_power(matrix) for matrix in matrices]).mean(0).double()
     # The quantizer itself names a weight that is not finite.
-    weight_power = weight_power.nan_to_num(1.0, 1.0)
-    if not weight_power.any():
-        return torch.ones(len(weight_power))
+    powers = (
+        torch.stack([column_power(matrix) for matrix in matrices]).double().nan_to_num(1.0, 1.0)
+    )
+    if not powers.any():
+        return torch.ones(powers.shape[1])
+    # Each matrix counts alike, whatever the size of its weights.
+    weight_power = (powers / powers.mean(1, keepdim=True)).nan_to_num(0.0).mean(0) * powers.mean()
     scale = torch.ones_like(weight_power)
     if format.rotated:
         # Floors keep a column that the sample found quiet from being given up.
@@ -67,7 +79,9 @@ def pack(
     rows, columns = matrix.shape
     packed = PackedWeight.allocate(format, rows, input_scale)
     struct = packed.to_struct()
-    slab_rows = PANEL_ROWS * max(4 * torch.get_num_threads(), _SLAB_ELEMENTS // columns // PANEL_ROWS)
+    slab_rows = PANEL_ROWS * max(
+        4 * torch.get_num_threads(), _SLAB_ELEMENTS // columns // PANEL_ROWS
+    )
     for first in range(0, rows, slab_rows):
         slab = matrix[first : first + slab_rows]
         try:

@@ -1,7 +1,7 @@
 """Chooses which weights are packed, and in which format."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -21,9 +21,9 @@ class Weight:
     name: str
     modules: list[nn.Module]
     format: Format
-    # All weights that take the same input, this one included. They share an input scale, so that
-    # a fused layer rounds that input once.
-    siblings: list["Weight"] = field(default_factory=list)
+    # The same for all weights that take the same input. They share an input scale, so that a fused
+    # layer rounds that input once.
+    input_name: str
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -34,6 +34,11 @@ class Weight:
 def vocabulary_format(format: Format) -> Format:
     """For embeddings and the output head, whose errors no later layer averages out."""
     return FORMATS["int6"] if format.bits < 6 else format
+
+
+def promoted(format: Format) -> Format:
+    """For the few weights that matter most. BigDL's formats are left as their names say."""
+    return FORMATS["int6"] if format.name == "int4" else format
 
 
 def _vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
@@ -52,7 +57,9 @@ def _owners_by_weight(model: nn.Module) -> list[dict[str, nn.Module]]:
     tied_to = getattr(model, "all_tied_weights_keys", {})
     groups: dict[int, dict[str, nn.Module]] = defaultdict(dict)
     for name, parameter in parameters.items():
-        source = parameters.get(tied_to.get(name, name), parameter) if parameter.is_meta else parameter
+        source = (
+            parameters.get(tied_to.get(name, name), parameter) if parameter.is_meta else parameter
+        )
         groups[id(source)][name] = model.get_submodule(name.rpartition(".")[0])
     return list(groups.values())
 
@@ -73,10 +80,17 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
         if attribute != "weight" or not isinstance(module, PACKABLE):
             return False
         weight = module._parameters["weight"]
-        if weight is None or weight.dim() != 2 or not weight.is_floating_point() or not weight.numel():
+        if (
+            weight is None
+            or weight.dim() != 2
+            or not weight.is_floating_point()
+            or not weight.numel()
+        ):
             return False
         # Tables of positions, segments and attention biases are small, and added unattenuated.
-        if isinstance(module, nn.Embedding) and (module.num_embeddings < vocabulary or module.max_norm):
+        if isinstance(module, nn.Embedding) and (
+            module.num_embeddings < vocabulary or module.max_norm
+        ):
             return False
         return module_name.rpartition(".")[2] not in _ROUTER_NAMES and not any(
             part in module_name for part in config.modules_to_not_convert
@@ -87,16 +101,17 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
         modules = list(dict.fromkeys(owners.values()))
         packable = all(is_packable(name, module) for name, module in owners.items())
         if packable and len({float_matrix(module).stride() for module in modules}) == 1:
-            by_token = any(isinstance(module, nn.Embedding) or module in heads for module in modules)
+            by_token = any(
+                isinstance(module, nn.Embedding) or module in heads for module in modules
+            )
             chosen = vocabulary_format(format) if by_token else format
-            weights.append(Weight(next(iter(owners)), modules, chosen))
-    _link_siblings(model, weights)
+            name = next(iter(owners))
+            weights.append(Weight(name, modules, chosen, input_name=name))
+    _apply_family_facts(model, weights)
     return weights
 
 
-def _link_siblings(model: nn.Module, weights: list[Weight]) -> None:
-    for weight in weights:
-        weight.siblings = [weight]
+def _apply_family_facts(model: nn.Module, weights: list[Weight]) -> None:
     by_name = {weight.name: weight for weight in weights}
     for prefix, decoder, family in find_decoders(model):
         for index in range(len(decoder.layers)):
@@ -104,4 +119,7 @@ def _link_siblings(model: nn.Module, weights: list[Weight]) -> None:
                 names = [f"{prefix}.layers.{index}.{path}.weight".lstrip(".") for path in paths]
                 siblings = [by_name[name] for name in names if name in by_name]
                 for weight in siblings:
-                    weight.siblings = siblings
+                    weight.input_name = names[0]
+                # With grouped heads the values' projection is small, and many heads read its error.
+                if len(siblings) == 3 and siblings[2].shape[0] < siblings[0].shape[0]:
+                    siblings[2].format = promoted(siblings[2].format)

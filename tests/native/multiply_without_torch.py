@@ -10,7 +10,9 @@ from pathlib import Path
 
 library, structs, folder = ctypes.CDLL(sys.argv[1]), runpy.run_path(sys.argv[2]), Path(sys.argv[3])
 matrix = structs["Matrix"].from_buffer_copy((folder / "matrix").read_bytes())
-weight, inputs = (ctypes.create_string_buffer((folder / n).read_bytes()) for n in ("weight", "inputs"))
+weight, inputs = (
+    ctypes.create_string_buffer((folder / n).read_bytes()) for n in ("weight", "inputs")
+)
 offset = matrix.panels - matrix.input_scale
 matrix.input_scale = ctypes.addressof(weight) + 64
 matrix.panels = matrix.input_scale + offset

@@ -14,7 +14,8 @@ Vector dpbusd(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
   std::memcpy(lanes, &sums, sizeof lanes);
   std::memcpy(left, &unsigned_bytes, sizeof left);
   std::memcpy(right, &signed_bytes, sizeof right);
-  for (size_t i = 0; i < sizeof left; ++i) lanes[i / 4] += static_cast<uint32_t>(left[i] * right[i]);
+  for (size_t i = 0; i < sizeof left; ++i)
+    lanes[i / 4] += static_cast<uint32_t>(left[i] * right[i]);
   std::memcpy(&sums, lanes, sizeof lanes);
   return sums;
 }
@@ -37,7 +38,8 @@ inline __m256i cvtps_ph(__m512 floats) {
   return by_halves<__m256i, __m256>(floats, [](__m256 half) { return _mm256_cvtps_ph(half, 0); });
 }
 inline __m512i cvtepi8_epi32(__m128i bytes) {
-  return by_halves<__m512i, int64_t>(bytes, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); });
+  return by_halves<__m512i, int64_t>(
+      bytes, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); });
 }
 
 }  // namespace stand_in

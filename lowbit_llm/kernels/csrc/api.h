@@ -46,7 +46,7 @@ struct Attention {
   int32_t window;                      // keys that a query sees, itself included; 0: all
   float scale, soft_cap;               // soft_cap 0: none
   int32_t int8_cache;
-  int32_t cache_layer;                 // this layer's place in a page
+  int32_t cache_layer;  // this layer's place in a page
 };
 
 // One row of a batch. Padding is neither passed nor cached.
@@ -90,8 +90,9 @@ enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kNotFinite = 2 };
 LOWBIT_API const char* lowbit_isa_name(int isa);
 
 // Packs source [row_count][columns] into rows first_row.. of `matrix`; first_row starts a panel.
-LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix, const ScaleSearch* search,
-                               const float* source, int64_t first_row, int64_t row_count);
+LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix,
+                               const ScaleSearch* search, const float* source, int64_t first_row,
+                               int64_t row_count);
 // output [count][columns] = the float values of the listed rows.
 LOWBIT_API int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
                                   int64_t count, float* output);

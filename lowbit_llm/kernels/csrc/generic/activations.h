@@ -58,12 +58,13 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
     integers[i] = finite ? round_to_ints(values[i] * inverse) : Ints{};
   }
   LOWBIT_UNROLL
-  for (int i = 0; i < kGroupVectors; i += 4) store(rounded.values + i * kLanes, to_int8s(integers + i));
+  for (int i = 0; i < kGroupVectors; i += 4)
+    store(rounded.values + i * kLanes, to_int8s(integers + i));
   const Ints sums = fold<4>(integers);
   const int32_t first_sum = sums[0] + sums[1], second_sum = sums[2] + sums[3];
   rounded.scale = finite ? scale : std::numeric_limits<float>::quiet_NaN();
-  rounded.dot_start = narrow ? Dot<true>::start(first_sum, second_sum)
-                             : Dot<false>::start(first_sum, second_sum);
+  rounded.dot_start =
+      narrow ? Dot<true>::start(first_sum, second_sum) : Dot<false>::start(first_sum, second_sum);
   rounded.total = rounded.scale * static_cast<float>(first_sum + second_sum);
 }
 

@@ -62,7 +62,8 @@ inline float dot_product(const float* left, const float* right, int64_t count) {
   LOWBIT_UNROLL
   for (int part = 0; part < kSumVectors; ++part) {
     const int64_t at = i + part * kLanes;
-    if (at < count) sums[part] += load_first(left + at, count - at) * load_first(right + at, count - at);
+    if (at < count)
+      sums[part] += load_first(left + at, count - at) * load_first(right + at, count - at);
   }
   return fold<1>(sums)[0];
 }
@@ -73,8 +74,8 @@ LOWBIT_INLINE Floats exponential(Floats x) {
   const Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(kRounder));
   const Floats twos = shifted - kRounder;
   // ln 2 in two parts, the first so short that its product is exact.
-  const Floats rest = multiply_add(twos, splat(-1.42860682e-6f),
-                                   multiply_add(twos, splat(-0.693145752f), bounded));
+  const Floats rest =
+      multiply_add(twos, splat(-1.42860682e-6f), multiply_add(twos, splat(-0.693145752f), bounded));
   Floats series = splat(1.f / 720);
   for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
     series = multiply_add(series, rest, splat(term));

@@ -43,7 +43,8 @@ LOWBIT_INLINE void product_tile(const Product<Element>& product, int64_t row, in
   for (int r = 0; r < Rows; ++r) {
     LOWBIT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = product.accumulate ? load<Floats>(out + r * product.out_stride + v * kLanes) : Floats{};
+      sums[r][v] =
+          product.accumulate ? load<Floats>(out + r * product.out_stride + v * kLanes) : Floats{};
     }
   }
   for (int64_t i = 0; i < product.depth; ++i) {
@@ -51,7 +52,8 @@ LOWBIT_INLINE void product_tile(const Product<Element>& product, int64_t row, in
     Floats right[Vectors];
     LOWBIT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      if (v * kLanes * sizeof(Element) % 64 == 0) prefetch(product.next_right, (at + v * kLanes) * sizeof(Element));
+      if (v * kLanes * sizeof(Element) % 64 == 0)
+        prefetch(product.next_right, (at + v * kLanes) * sizeof(Element));
       right[v] = load_cached(product.right + at + v * kLanes);
     }
     LOWBIT_UNROLL
@@ -80,7 +82,8 @@ void product_columns(const Product<Element> product, int64_t row, int64_t column
 }
 
 template <int Rows = kProductRows, class Element>
-LOWBIT_INLINE void run_product(const Product<Element>& product, int64_t row, int64_t rows, int64_t columns) {
+LOWBIT_INLINE void run_product(const Product<Element>& product, int64_t row, int64_t rows,
+                               int64_t columns) {
   constexpr int kVectors = Rows == 1 ? 8 : 4 * Rows + 4 <= kVectorRegisters ? 4 : 2;
   for (; row + Rows <= rows; row += Rows) product_columns<Rows, kVectors>(product, row, 0, columns);
   if constexpr (Rows > 1) run_product<Rows - 1>(product, row, rows, columns);
@@ -125,7 +128,8 @@ inline void exponentiate(float* scores, KeyRange computed, KeyRange visible, flo
     if (soft_cap != 0) score = hyperbolic_tangent(score / soft_cap) * soft_cap;
     if (key < visible.begin || key + kLanes > visible.end) {
       const Ints keys = lane_numbers() + static_cast<int32_t>(key);
-      const Ints seen = (keys >= static_cast<int32_t>(visible.begin)) & (keys < static_cast<int32_t>(visible.end));
+      const Ints seen = (keys >= static_cast<int32_t>(visible.begin)) &
+                        (keys < static_cast<int32_t>(visible.end));
       score = seen != 0 ? score : splat(-kInfinity);
     }
     store(scores + key, score);
@@ -171,7 +175,8 @@ void attend_segment(const QueryBlock& block, int64_t segment, AttentionWorkspace
   }
   for (int64_t row = 0; row < block.rows; ++row) {
     const KeyRange visible = block.visible(row).within(start, kSegmentKeys);
-    exponentiate(workspace.scores[row], {first_page * kPageTokens - start, end_page * kPageTokens - start},
+    exponentiate(workspace.scores[row],
+                 {first_page * kPageTokens - start, end_page * kPageTokens - start},
                  {visible.begin - start, visible.end - start}, attention.soft_cap, partials[row]);
   }
   for (int64_t page = first_page; page < end_page; ++page) {
@@ -183,11 +188,12 @@ void attend_segment(const QueryBlock& block, int64_t segment, AttentionWorkspace
     const Element* next = page + 1 < end_page       ? head.values(page + 1)
                           : keys.end < all_keys.end ? head.keys(page + 1)
                                                     : head.values(0) + kPageTokens * size;
-    run_product(Product<Element>{workspace.scores[0] + range.begin - start, kScoreStride,
-                                 head.values(page) + range.begin % kPageTokens * size, size,
-                                 reinterpret_cast<float*>(partials), sizeof(Partial) / sizeof(float),
-                                 range.end - range.begin, page != first_page, next},
-                0, block.rows, size);
+    run_product(
+        Product<Element>{workspace.scores[0] + range.begin - start, kScoreStride,
+                         head.values(page) + range.begin % kPageTokens * size, size,
+                         reinterpret_cast<float*>(partials), sizeof(Partial) / sizeof(float),
+                         range.end - range.begin, page != first_page, next},
+        0, block.rows, size);
   }
 }
 
@@ -217,7 +223,8 @@ class AttentionRun {
   AttentionRun(Scratch& scratch, int threads, const Attention& attention, const Sequence* sequences,
                int64_t sequence_count) {
     int64_t longest = 0;
-    for (int64_t i = 0; i < sequence_count; ++i) longest = std::max(longest, sequences[i].past + sequences[i].tokens);
+    for (int64_t i = 0; i < sequence_count; ++i)
+      longest = std::max(longest, sequences[i].past + sequences[i].tokens);
     segments_ = divide_up(longest, kSegmentKeys);
     most_split_blocks_ = threads > 1 && segments_ > 1 ? kBlocksPerThread * threads : 0;
     split_rows_ = std::min<int64_t>(kBlockRows, attention.heads / attention.kv_heads);
@@ -228,7 +235,8 @@ class AttentionRun {
 
   // queries: [tokens][query_stride]; output: [tokens][heads * head_size].
   void run(Worker& worker, const Attention& attention, const Sequence* sequences,
-           int64_t sequence_count, const float* queries, int64_t query_stride, float* output) const {
+           int64_t sequence_count, const float* queries, int64_t query_stride,
+           float* output) const {
     AttentionWorkspace& workspace = workspaces_[worker.index];
     const int64_t group = attention.heads / attention.kv_heads;
     int64_t blocks = 0, most_rows = 0;
@@ -265,10 +273,13 @@ class AttentionRun {
       if (!split) load_queries(block);
       for (int64_t row = 0; row < block.rows; ++row) workspace.merged[row].total = 0;
       const KeyRange keys = block.visible_to_any();
-      for (int64_t segment = keys.begin / kSegmentKeys; segment * kSegmentKeys < keys.end; ++segment) {
-        Partial* partials = split ? partials_ + (item * segments_ + segment) * split_rows_ : workspace.segment;
+      for (int64_t segment = keys.begin / kSegmentKeys; segment * kSegmentKeys < keys.end;
+           ++segment) {
+        Partial* partials =
+            split ? partials_ + (item * segments_ + segment) * split_rows_ : workspace.segment;
         if (!split) compute(block, segment, partials);
-        for (int64_t row = 0; row < block.rows; ++row) merge(workspace.merged[row], partials[row], attention.head_size);
+        for (int64_t row = 0; row < block.rows; ++row)
+          merge(workspace.merged[row], partials[row], attention.head_size);
       }
       for (int64_t row = 0; row < block.rows; ++row) {
         const Partial& merged = workspace.merged[row];
@@ -289,8 +300,8 @@ class AttentionRun {
       const int64_t rows = sequence->tokens * group, blocks = divide_up(rows, kBlockRows);
       if (item < blocks * attention.kv_heads) {
         const int64_t first_row = item % blocks * kBlockRows;
-        return {&attention, sequence, item / blocks, first_token, first_row,
-                std::min<int64_t>(kBlockRows, rows - first_row)};
+        return {&attention,  sequence,  item / blocks,
+                first_token, first_row, std::min<int64_t>(kBlockRows, rows - first_row)};
       }
       item -= blocks * attention.kv_heads;
     }

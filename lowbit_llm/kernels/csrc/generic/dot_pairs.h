@@ -23,7 +23,8 @@ template <>
 struct Dot<false> {
   static LOWBIT_INLINE int32_t start(int32_t, int32_t) { return 0; }
   static LOWBIT_INLINE Ints add(Ints sums, Bytes levels, Ints quad) {
-    return (Ints)((Words)sums + (Words)widen_pairs(signed_pair_products(levels ^ 128, (Bytes)quad)));
+    return (Ints)((Words)sums +
+                  (Words)widen_pairs(signed_pair_products(levels ^ 128, (Bytes)quad)));
   }
   static LOWBIT_INLINE Ints finish(Ints sums) { return sums; }
 };

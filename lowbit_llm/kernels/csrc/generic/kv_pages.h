@@ -15,7 +15,9 @@ class HeadPages {
 
   Element* keys(int64_t page) const { return reinterpret_cast<Element*>(pages_[page] + offset_); }
   Element* values(int64_t page) const { return keys(page) + elements_; }
-  float* key_scales(int64_t page) const { return reinterpret_cast<float*>(values(page) + elements_); }
+  float* key_scales(int64_t page) const {
+    return reinterpret_cast<float*>(values(page) + elements_);
+  }
   float* value_scales(int64_t page) const { return key_scales(page) + kPageTokens; }
 
  private:
@@ -41,7 +43,8 @@ inline float round_for_cache(const float* head, int size, uint16_t* stored) {
 
 inline float round_for_cache(const float* head, int size, int8_t* stored) {
   Floats largest = {};
-  for (int i = 0; i < size; i += kLanes) largest = greater(largest, magnitude(load<Floats>(head + i)));
+  for (int i = 0; i < size; i += kLanes)
+    largest = greater(largest, magnitude(load<Floats>(head + i)));
   const float scale = largest_lane(largest) / 127, inverse = scale > 1e-35f ? 1 / scale : 0;
   for (int i = 0; i < size; i += kLanes) {
     const Ints rounded = round_to_ints(load<Floats>(head + i) * inverse);
@@ -76,13 +79,15 @@ void for_each_new_head(Worker& worker, const Attention& attention, const Sequenc
   // Tokens of one head share cache lines, so a worker takes a page of them at a time.
   int64_t most_pages = 0;
   for (int64_t i = 0; i < sequence_count; ++i) {
-    most_pages = std::max(most_pages, divide_up(sequences[i].past % kPageTokens + sequences[i].tokens, kPageTokens));
+    most_pages = std::max(
+        most_pages, divide_up(sequences[i].past % kPageTokens + sequences[i].tokens, kPageTokens));
   }
   worker.share(sequence_count * most_pages * attention.kv_heads, [&](int64_t item) {
     const int64_t kv_head = item % attention.kv_heads, run = item / attention.kv_heads;
     const Sequence& sequence = sequences[run / most_pages];
     int64_t first_token = 0;
-    for (const Sequence* earlier = sequences; earlier != &sequence; ++earlier) first_token += earlier->tokens;
+    for (const Sequence* earlier = sequences; earlier != &sequence; ++earlier)
+      first_token += earlier->tokens;
     const int64_t page_start = (sequence.past / kPageTokens + run % most_pages) * kPageTokens;
     const int64_t end = std::min(page_start + kPageTokens, sequence.past + sequence.tokens);
     for (int64_t position = std::max(page_start, sequence.past); position < end; ++position) {
@@ -94,10 +99,11 @@ void for_each_new_head(Worker& worker, const Attention& attention, const Sequenc
 inline void append(int threads, const Attention& attention, const Sequence* sequences,
                    int64_t sequence_count, const float* keys, const float* values) {
   run_team(threads, [&](Worker& worker) {
-    for_each_new_head(worker, attention, sequences, sequence_count,
-                      [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
-                        const int64_t at = (token * attention.kv_heads + kv_head) * attention.head_size;
-                        append_head(attention, sequence, kv_head, position, keys + at, values + at);
-                      });
+    for_each_new_head(
+        worker, attention, sequences, sequence_count,
+        [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
+          const int64_t at = (token * attention.kv_heads + kv_head) * attention.head_size;
+          append_head(attention, sequence, kv_head, position, keys + at, values + at);
+        });
   });
 }

@@ -23,8 +23,10 @@ class LayerRun {
       : hidden_size_(layer.down.rows),
         attended_size_(layer.attention_output.columns),
         // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
-        wide_stride_(round_up(std::max(qkv_size(layer.attention), 2 * layer.down.columns), 32) + 16),
-        buffers_(scratch, threads, tokens, std::max({hidden_size_, attended_size_, layer.down.columns})),
+        wide_stride_(round_up(std::max(qkv_size(layer.attention), 2 * layer.down.columns), 32) +
+                     16),
+        buffers_(scratch, threads, tokens,
+                 std::max({hidden_size_, attended_size_, layer.down.columns})),
         attention_(scratch, threads, layer.attention, batch.sequences, batch.sequence_count),
         wide_(scratch.take<float>(tokens * wide_stride_)),
         narrow_(scratch.take<float>(tokens * hidden_size_)),
@@ -32,8 +34,10 @@ class LayerRun {
         own_rows_(scratch.take<float>(threads * kDirectTokens * round_up(hidden_size_, 16))) {}
 
   // Finishes the last `finished` of `tokens` tokens, and only caches the others.
-  void run(Worker& worker, const Layer& layer, const Batch& batch, int64_t tokens, int64_t finished) const {
-    project_normalized(worker, layer.attention_norm, batch.hidden, tokens, layer.qkv, layer.qkv_count);
+  void run(Worker& worker, const Layer& layer, const Batch& batch, int64_t tokens,
+           int64_t finished) const {
+    project_normalized(worker, layer.attention_norm, batch.hidden, tokens, layer.qkv,
+                       layer.qkv_count);
     rotate_and_cache(worker, layer, batch);
     if (finished == 0) return;
 
@@ -46,8 +50,10 @@ class LayerRun {
     add_projection(worker, layer.attention_output, ReadRows{attended_, attended_size_},
                    layer.attention_output_norm, hidden, finished);
 
-    project_normalized(worker, layer.mlp_norm, hidden, finished, layer.gate_up, layer.gate_up_count);
-    add_projection(worker, layer.down, ReadGated{wide_, wide_stride_, layer.down.columns, layer.activation},
+    project_normalized(worker, layer.mlp_norm, hidden, finished, layer.gate_up,
+                       layer.gate_up_count);
+    add_projection(worker, layer.down,
+                   ReadGated{wide_, wide_stride_, layer.down.columns, layer.activation},
                    layer.mlp_output_norm, hidden, finished);
   }
 
@@ -61,7 +67,8 @@ class LayerRun {
                           const Matrix* matrices, int count) const {
     // For a few tokens, repeating the norm on every worker is quicker than a barrier.
     const bool repeat = tokens <= kDirectTokens;
-    float* rows = repeat ? own_rows_ + worker.index * kDirectTokens * round_up(hidden_size_, 16) : narrow_;
+    float* rows =
+        repeat ? own_rows_ + worker.index * kDirectTokens * round_up(hidden_size_, 16) : narrow_;
     const auto normalize_token = [&](int64_t token) {
       normalize(norm, hidden + token * hidden_size_, hidden_size_, rows + token * hidden_size_);
     };
@@ -70,7 +77,8 @@ class LayerRun {
     } else {
       worker.share(tokens, normalize_token);
     }
-    project(worker, matrices, count, tokens, ReadRows{rows, hidden_size_}, {wide_, wide_stride_, false}, buffers_);
+    project(worker, matrices, count, tokens, ReadRows{rows, hidden_size_},
+            {wide_, wide_stride_, false}, buffers_);
   }
 
   // hidden += norm(matrix * input), where the norm is optional
@@ -78,10 +86,12 @@ class LayerRun {
   void add_projection(Worker& worker, const Matrix& matrix, const Read& read, const Norm& norm,
                       float* hidden, int64_t tokens) const {
     const bool normalized = norm.weight != nullptr;
-    project(worker, &matrix, 1, tokens, read, {normalized ? narrow_ : hidden, hidden_size_, !normalized}, buffers_);
+    project(worker, &matrix, 1, tokens, read,
+            {normalized ? narrow_ : hidden, hidden_size_, !normalized}, buffers_);
     if (!normalized) return;
     worker.share(tokens, [&](int64_t token) {
-      normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_, true);
+      normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_,
+                true);
     });
   }
 
@@ -95,16 +105,17 @@ class LayerRun {
       rotate_head(head, table.cos + token * table.size, table.sin + token * table.size, table.size,
                   layer.rotary_interleaved);
     };
-    for_each_new_head(worker, attention, batch.sequences, batch.sequence_count,
-                      [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
-      float* qkv = wide_ + token * wide_stride_;
-      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-        prepare_head(qkv + head * size, layer.query_norm, token);
-      }
-      float* key = qkv + (attention.heads + kv_head) * size;
-      prepare_head(key, layer.key_norm, token);
-      append_head(attention, sequence, kv_head, position, key, key + attention.kv_heads * size);
-    });
+    for_each_new_head(
+        worker, attention, batch.sequences, batch.sequence_count,
+        [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
+          float* qkv = wide_ + token * wide_stride_;
+          for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+            prepare_head(qkv + head * size, layer.query_norm, token);
+          }
+          float* key = qkv + (attention.heads + kv_head) * size;
+          prepare_head(key, layer.key_norm, token);
+          append_head(attention, sequence, kv_head, position, key, key + attention.kv_heads * size);
+        });
   }
 
   const int64_t hidden_size_, attended_size_, wide_stride_;

@@ -1,6 +1,7 @@
 // The byte layouts of packed weights. A block holds 16 rows by 64 inputs: 16 float16 scales, 16
-// float16 minimums if the format has them, and then the codes in lines of 64 bytes. A "quad" is four
-// consecutive inputs; bytes 4r..4r+3 of a line belong to row r, so one 32-bit lane is one row's quad.
+// float16 minimums if the format has them, and then the codes in lines of 64 bytes. A "quad" is
+// four consecutive inputs; bytes 4r..4r+3 of a line belong to row r, so one 32-bit lane is one
+// row's quad.
 
 constexpr int kLineBytes = 4 * kPanelRows;
 constexpr int kQuads = kGroupSize / 4;

@@ -73,12 +73,15 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights, Bytes t
     for (int vector = 0; vector < kTileVectors; ++vector) {
       blocks[vector] = weights.start(vector) + group * L::kBlockBytes;
       LOWBIT_UNROLL
-      for (int token = 0; token < Tokens; ++token) sums[token][vector] = splat_int(inputs[token].dot_start);
+      for (int token = 0; token < Tokens; ++token)
+        sums[token][vector] = splat_int(inputs[token].dot_start);
     }
     if constexpr (kPacked) {
-      for (int vector = 0; vector * kPanelRows < kTileRows; ++vector) prefetch(blocks[vector], kPrefetchBytes);
+      for (int vector = 0; vector * kPanelRows < kTileRows; ++vector)
+        prefetch(blocks[vector], kPrefetchBytes);
     } else {
-      for (int line = 0; line < kUpcomingLines; ++line) prefetch(upcoming, (group * kUpcomingLines + line) * 64);
+      for (int line = 0; line < kUpcomingLines; ++line)
+        prefetch(upcoming, (group * kUpcomingLines + line) * 64);
     }
 
     LOWBIT_UNROLL
@@ -88,7 +91,8 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights, Bytes t
       for (int vector = 0; vector < kTileVectors; ++vector) {
         const uint8_t* lines = blocks[vector] + L::lines_at(step, weights.row(vector));
         if (kPacked && vector * kPanelRows < kTileRows) {
-          for (int line = 0; line < L::kLines; ++line) prefetch(lines, kPrefetchBytes + line * kLineBytes);
+          for (int line = 0; line < L::kLines; ++line)
+            prefetch(lines, kPrefetchBytes + line * kLineBytes);
         }
         L::unpack(lines, table, levels[vector]);
       }
@@ -100,7 +104,8 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights, Bytes t
           const Ints repeated = splat_int(load<int32_t>(values));
           LOWBIT_UNROLL
           for (int vector = 0; vector < kTileVectors; ++vector) {
-            sums[token][vector] = GroupDot::add(sums[token][vector], levels[vector][quad], repeated);
+            sums[token][vector] =
+                GroupDot::add(sums[token][vector], levels[vector][quad], repeated);
             pin(sums[token][vector]);
           }
         }
@@ -192,8 +197,8 @@ void multiply_rows(const Matrix& matrix, int64_t first_row, const RoundedInput& 
     const uint8_t* upcoming = matrix.panels + (next - matrix.panels);
     if (fetched < tile_bytes && first_row + 2 * kTileRows <= matrix.rows) upcoming += fetched;
     fetched += groups * kUpcomingLines * 64;
-    multiply_tile_of<typename L::Unpacked, kTileTokens>(input.tile_tokens(token), unpacked, table,
-                                                        input.tile(token), groups, output, upcoming);
+    multiply_tile_of<typename L::Unpacked, kTileTokens>(
+        input.tile_tokens(token), unpacked, table, input.tile(token), groups, output, upcoming);
     if (token + kTileTokens < input.tokens) output.values += kTileTokens * output.stride;
   }
 }
@@ -247,7 +252,8 @@ void project(Worker& worker, const Matrix* matrices, int count, int64_t tokens, 
   const RoundedInput input{buffers.rounded, tokens, group_count(matrices[0])};
   for (int first = 0, end; first < count; first = end) {
     int64_t rows = matrices[first].rows;
-    for (end = first + 1; end < count && rounds_input_alike(matrices[first], matrices[end]); ++end) {
+    for (end = first + 1; end < count && rounds_input_alike(matrices[first], matrices[end]);
+         ++end) {
       rows += matrices[end].rows;
     }
     round_input(worker, matrices[first], input, read);

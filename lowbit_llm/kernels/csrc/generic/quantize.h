@@ -113,7 +113,8 @@ bool quantize_block(const Columns& weights, const Format& format, const ScaleSea
     store_halves(scales + L::kMinimumsAt, lowest);
     minimum = load_halves(scales + L::kMinimumsAt);
   } else {
-    store_halves(scales, search_scale(weights, -lowest > highest ? lowest : highest, search, rounder));
+    store_halves(scales,
+                 search_scale(weights, -lowest > highest ? lowest : highest, search, rounder));
   }
   const Floats scale = load_halves(scales), inverse = reciprocal_or_zero(scale);
   poison += scale * 0.f + minimum * 0.f;
@@ -140,7 +141,8 @@ inline void gather_columns(const Matrix& matrix, const float* source, int64_t fi
   for (int lane = 0; lane < kLanes; ++lane) {
     Floats values[kGroupVectors] = {};
     if (first_row + lane < row_count) {
-      load_group(source + (first_row + lane) * matrix.columns + column, matrix.columns - column, values);
+      load_group(source + (first_row + lane) * matrix.columns + column, matrix.columns - column,
+                 values);
       for (int i = 0; i < kGroupVectors; ++i) values[i] *= inverse_scale[i];
       if (matrix.format.rotated) rotate_group(values);
     }
@@ -160,7 +162,8 @@ inline bool quantize(int threads, const Matrix& matrix, const ScaleSearch& searc
     const LevelRounder<L> rounder(matrix.format);
     run_team(threads, [&](Worker& worker) {
       worker.share(divide_up(row_count, kPanelRows), [&](int64_t panel) {
-        uint8_t* blocks = matrix.panels + (first_row / kPanelRows + panel) * groups * L::kBlockBytes;
+        uint8_t* blocks =
+            matrix.panels + (first_row / kPanelRows + panel) * groups * L::kBlockBytes;
         for (int row = 0; row < kPanelRows; row += kLanes) {
           for (int64_t group = 0; group < groups; ++group) {
             Columns weights;
@@ -190,7 +193,8 @@ void decode_row(const Matrix& matrix, int64_t row, float* output) {
       Bytes quads[L::kQuadsPerStep];
       L::unpack(block + L::lines_at(step, first_row), table, quads);
       for (int quad = 0; quad < L::kQuadsPerStep; ++quad) {
-        const Words signed_levels = (Words)(quads[quad] - static_cast<uint8_t>(level_bias(L::kNarrow)));
+        const Words signed_levels =
+            (Words)(quads[quad] - static_cast<uint8_t>(level_bias(L::kNarrow)));
         store<uint32_t>(levels + 4 * (step * L::kQuadsPerStep + quad), signed_levels[lane]);
       }
     }
@@ -198,11 +202,13 @@ void decode_row(const Matrix& matrix, int64_t row, float* output) {
     const float scale = L::load_scales(scales)[lane];
     const float minimum = L::kHasMinimum ? L::load_scales(scales + L::kMinimumsAt)[lane] : 0;
     Floats values[kGroupVectors];
-    for (int i = 0; i < kGroupVectors; ++i) values[i] = load_int8s(levels + i * kLanes) * scale + minimum;
+    for (int i = 0; i < kGroupVectors; ++i)
+      values[i] = load_int8s(levels + i * kLanes) * scale + minimum;
     if (matrix.format.rotated) rotate_group(values);
     for (int i = 0; i < kGroupVectors && column + i * kLanes < matrix.columns; ++i) {
       const int64_t at = column + i * kLanes;
-      store_first(output + at, values[i] * load<Floats>(matrix.input_scale + at), matrix.columns - at);
+      store_first(output + at, values[i] * load<Floats>(matrix.input_scale + at),
+                  matrix.columns - at);
     }
   }
 }

@@ -5,8 +5,12 @@ constexpr int kVectorRegisters = 16;
 
 #include "../../generic/vector.h"
 
-LOWBIT_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-LOWBIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fused_multiply_add(a, b, c); }
+LOWBIT_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+LOWBIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return fused_multiply_add(a, b, c);
+}
 LOWBIT_INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 LOWBIT_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
@@ -16,7 +20,8 @@ LOWBIT_INLINE void store_halves(void* to, Floats value) {
 }
 
 LOWBIT_INLINE Floats load_int8s(const int8_t* from) {
-  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+  return to_floats(
+      (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 LOWBIT_INLINE Bytes to_int8s(const Ints* four) {
   // Packing works within 128-bit halves, which leaves the quads out of order.

@@ -12,8 +12,12 @@ constexpr int kDirectTokens = 5;
 
 #include "../../generic/vector.h"
 
-LOWBIT_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-LOWBIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fused_multiply_add(a, b, c); }
+LOWBIT_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+LOWBIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return fused_multiply_add(a, b, c);
+}
 LOWBIT_INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 LOWBIT_INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 

@@ -25,7 +25,8 @@ LOWBIT_INLINE Floats load_halves(const void* from) {
   const Words half = __builtin_convertvector(load<Halves>(from), Words);
   const Words size = half & 0x7fff;
   // The exponent's bias grows by 112; infinity and NaN need all its bits set.
-  const Words normal = (size << 13) + (size >= 0x7c00 ? Words{} + (224u << 23) : Words{} + (112u << 23));
+  const Words normal =
+      (size << 13) + (size >= 0x7c00 ? Words{} + (224u << 23) : Words{} + (112u << 23));
   const Words subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
   return (Floats)((size < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
 }
@@ -50,7 +51,8 @@ LOWBIT_INLINE Floats load_int8s(const int8_t* from) {
 }
 LOWBIT_INLINE Bytes to_int8s(const Ints* four) {
   Bytes packed = {};
-  for (int i = 0; i < 4 * kLanes; ++i) packed[i] = static_cast<uint8_t>(four[i / kLanes][i % kLanes]);
+  for (int i = 0; i < 4 * kLanes; ++i)
+    packed[i] = static_cast<uint8_t>(four[i / kLanes][i % kLanes]);
   return packed;
 }
 
@@ -63,7 +65,9 @@ inline Bytes look_up(Bytes table, Bytes index) {
 }
 LOWBIT_INLINE void pin(Ints&) {}
 
-LOWBIT_INLINE HalfWords signed_even_bytes(Bytes bytes) { return (HalfWords)((Shorts)((HalfWords)bytes << 8) >> 8); }
+LOWBIT_INLINE HalfWords signed_even_bytes(Bytes bytes) {
+  return (HalfWords)((Shorts)((HalfWords)bytes << 8) >> 8);
+}
 LOWBIT_INLINE HalfWords signed_odd_bytes(Bytes bytes) { return (HalfWords)((Shorts)bytes >> 8); }
 
 LOWBIT_INLINE HalfWords pair_products(Bytes unsigned_bytes, Bytes signed_bytes) {
@@ -71,9 +75,12 @@ LOWBIT_INLINE HalfWords pair_products(Bytes unsigned_bytes, Bytes signed_bytes) 
          ((HalfWords)unsigned_bytes >> 8) * signed_odd_bytes(signed_bytes);
 }
 LOWBIT_INLINE HalfWords signed_pair_products(Bytes left, Bytes right) {
-  return signed_even_bytes(left) * signed_even_bytes(right) + signed_odd_bytes(left) * signed_odd_bytes(right);
+  return signed_even_bytes(left) * signed_even_bytes(right) +
+         signed_odd_bytes(left) * signed_odd_bytes(right);
 }
-LOWBIT_INLINE Ints widen_pairs(HalfWords sums) { return ((Ints)((Words)sums << 16) >> 16) + ((Ints)sums >> 16); }
+LOWBIT_INLINE Ints widen_pairs(HalfWords sums) {
+  return ((Ints)((Words)sums << 16) >> 16) + ((Ints)sums >> 16);
+}
 
 #include "../../generic/dot_pairs.h"
 #include "../../generic/kernels.h"
