@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -72,7 +73,7 @@ def _report_weights(model: nn.Module) -> list[WeightReport]:
             packed = isinstance(module, PackedModule)
             format = module.parsed()[0].format.name if packed else str(stored.dtype).split(".")[1]  # type: ignore[operator]
             owner = first_owner.setdefault(id(stored), name)
-            shape, tied_to = tuple(module.weight.shape), None if owner == name else owner
+            shape, tied_to = tuple(cast(torch.Tensor, module.weight).shape), None if owner == name else owner
             reports.append(WeightReport(name, format, shape, stored.nbytes, tied_to))
     return reports
 

@@ -22,7 +22,7 @@ class LazyTensor(torch.Tensor):
     def materialize(self) -> torch.Tensor:
         raise NotImplementedError
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)})"
 
     def numpy(self, **options: Any) -> Any:
