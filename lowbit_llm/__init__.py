@@ -21,6 +21,7 @@ from .in_memory import optimize_model
 from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
 from .quantize.dequantize import dequantize
 from .report import explain
+from .verify.run import verify
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "dequantize",
     "explain",
     "optimize_model",
+    "verify",
 ]
 
 _keep_old_name_quiet()

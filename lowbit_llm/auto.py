@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import transformers
 
 from .checkpoints.atomic import finish_interrupted_save
 from .checkpoints.origin import Origin, hub_options
-from .model import CacheFormat, Optimize, check_options, equip, loading_origin
-from .quantize.config import METHOD, LowBitConfig
+from .model import CacheFormat, Optimize, Request, check_options, current_request, equip
+from .quantize.config import METHOD, LowBitConfig, Quality
+from .quantize.texts import Texts, read_texts
 
 Source = str | os.PathLike[str]
 
@@ -24,7 +25,9 @@ def saved_quantization(source: Source, **kwargs: Any) -> dict[str, Any]:
     return config.get("quantization_config") or {}
 
 
-def _check_against_saved(source: Source, asked: LowBitConfig, saved: dict[str, Any]) -> None:
+def _check_against_saved(
+    source: Source, asked: LowBitConfig, saved: dict[str, Any], calibration: Texts | None
+) -> None:
     if saved.get("quant_method") != METHOD:
         raise ValueError(
             f"{source} is already quantized with {saved.get('quant_method')}, which lowbit_llm "
@@ -41,6 +44,15 @@ def _check_against_saved(source: Source, asked: LowBitConfig, saved: dict[str, A
             f"{source} was converted with modules_to_not_convert={stored.modules_to_not_convert}. "
             "To change that, convert the original model."
         )
+    defaults = LowBitConfig(asked.format)
+    for name in ("layer_formats", "memory_budget", "quality"):
+        if getattr(asked, name) not in (getattr(defaults, name), getattr(stored, name)):
+            raise ValueError(
+                f"{source} was converted with {name}={getattr(stored, name)!r}. To change that, "
+                "convert the original model."
+            )
+    if calibration is not None:
+        raise ValueError(f"{source} is converted already. Calibrate the original model.")
 
 
 def _drop_dtype(kwargs: dict[str, Any]) -> None:
@@ -65,6 +77,10 @@ class _LowBitAuto:
         modules_to_not_convert: Iterable[str] | None = None,
         kv_cache: CacheFormat | None = None,
         tokenizer: Any = None,
+        calibration: Texts | None = None,
+        quality: Quality = "default",
+        layer_formats: Mapping[str, str] | None = None,
+        memory_budget: int | str | None = None,
         **kwargs: Any,
     ) -> Any:
         """Loads a transformers model, in low bits if asked or if it was saved so.
@@ -72,13 +88,18 @@ class _LowBitAuto:
         Args:
             pretrained_model_name_or_path: A hub name or a folder.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
-            load_in_low_bit: "int4", "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
+            load_in_low_bit: "int3" to "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
                 over `load_in_4bit`. With neither, a float checkpoint loads in float.
             optimize_model: True, the default for low-bit models, fuses the layers that can be.
                 False keeps transformers' forwards. "require" raises if a layer cannot be fused.
             modules_to_not_convert: Modules whose names contain one of these strings stay in float.
             kv_cache: "float16" (the default) or "int8", which halves the cache.
             tokenizer: Used to calibrate, and saved with the model, in place of the checkpoint's.
+            calibration: Text like the model's work to come: a text or JSON Lines file, or a list
+                of strings and chats.
+            quality: "best" takes minutes and 4% more bytes, and loses far less.
+            layer_formats: Formats by part of a weight's name, which may have wildcards.
+            memory_budget: The size of all weights, such as "5 GB". Formats are chosen to fill it.
             **kwargs: As for transformers' `from_pretrained`.
         """
         source = pretrained_model_name_or_path
@@ -89,13 +110,25 @@ class _LowBitAuto:
         optimize = format is not None if optimize_model is None else optimize_model
         check_options(optimize, kv_cache)
 
-        origin = None
+        low_bit_only = {
+            "modules_to_not_convert": modules_to_not_convert or None,
+            "kv_cache": kv_cache,
+            "tokenizer": tokenizer,
+            "calibration": calibration,
+            "quality": None if quality == "default" else quality,
+            "layer_formats": layer_formats,
+            "memory_budget": memory_budget,
+        }
+
+        request = None
         if format is not None:
             if kwargs.get("quantization_config") is not None:
                 raise ValueError("Pass either a low-bit format or quantization_config, not both.")
-            config = LowBitConfig(format, modules_to_not_convert)
+            config = LowBitConfig(
+                format, modules_to_not_convert, layer_formats, memory_budget, quality
+            )
             if saved:
-                _check_against_saved(source, config, saved)
+                _check_against_saved(source, config, saved, calibration)
             else:
                 kwargs["quantization_config"] = config
             _drop_dtype(kwargs)
@@ -104,19 +137,19 @@ class _LowBitAuto:
             name = os.path.abspath(source) if os.path.isdir(source) else str(source)
             trusted = bool(kwargs.get("trust_remote_code"))
             origin = Origin(name, hub_options(kwargs), trusted, tokenizer)
-        elif modules_to_not_convert or kv_cache or tokenizer is not None:
+            request = Request(origin, None if calibration is None else read_texts(calibration))
+        elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(
-                "modules_to_not_convert, kv_cache and tokenizer apply to low-bit loads. "
-                "Add load_in_4bit=True, or remove them."
+                f"{given[0]} applies to low-bit loads. Add load_in_4bit=True, or remove it."
             )
         elif optimize is True:
             warnings.warn("Only low-bit layers are fused. Add load_in_4bit=True.", stacklevel=2)
 
-        token = loading_origin.set(origin)
+        token = current_request.set(request)
         try:
             loaded = super().from_pretrained(source, *model_args, **kwargs)  # type: ignore[misc]
         finally:
-            loading_origin.reset(token)
+            current_request.reset(token)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         equip(model, getattr(model, "_lowbit_origin", None), optimize, kv_cache)
         return loaded

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -22,13 +22,20 @@ from .nn.extend import extend
 from .quantize.config import METHOD
 from .quantize.dequantize import unpack_in_place
 from .quantize.quantizer import LowBitQuantizer
+from .quantize.texts import Document
 from .report import explain
 
 Optimize = bool | Literal["require"]
 CacheFormat = Literal["float16", "int8"]
 
-# Set by our Auto classes, since transformers hands a quantizer neither hub options nor tokenizer.
-loading_origin: ContextVar[Origin | None] = ContextVar("loading_origin", default=None)
+
+class Request(NamedTuple):
+    origin: Origin
+    calibration: dict[str, Document] | None = None
+
+
+# Set by our Auto classes, since transformers hands a quantizer nothing but its config.
+current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
 
 
 class LowBitModel(nn.Module):
@@ -111,9 +118,9 @@ def equip(
 @register_quantizer(METHOD)
 class Quantizer(LowBitQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        origin = loading_origin.get() or Origin(model.name_or_path)
+        origin, documents = current_request.get() or Request(Origin(model.name_or_path))
         tokenizer = None if self.pre_quantized else find_tokenizer(origin)
-        self.finish_loading(model, tokenizer)
+        self.finish_loading(model, tokenizer, documents)
         equip(model, origin, optimize=True, kv_cache=None)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

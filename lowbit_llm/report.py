@@ -11,8 +11,9 @@ from .kernels.library import active_isa
 from .models import family_names
 from .models.decoder import FusedDecoder
 from .models.patch import find_decoders
+from .nn.experts import stack_names, stack_shape
 from .nn.layers import PACKABLE
-from .nn.packed_module import PackedModule
+from .nn.packed_module import HoldsPacked, is_low_bit
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,21 @@ class Report:
 def _report_weights(model: nn.Module) -> list[WeightReport]:
     reports, first_owner = [], dict[int, str]()
     for name, module in model.named_modules():
-        if (
-            isinstance(module, PACKABLE)
-            and (stored := module._parameters.get("weight")) is not None
-        ):
-            packed = isinstance(module, PackedModule)
-            format = module.parsed()[0].format.name if packed else str(stored.dtype).split(".")[1]  # type: ignore[operator]
-            owner = first_owner.setdefault(id(stored), name)
-            shape, tied_to = tuple(cast(torch.Tensor, module.weight).shape), None if owner == name else owner
-            reports.append(WeightReport(name, format, shape, stored.nbytes, tied_to))
+        packed = module.packed_weights() if isinstance(module, HoldsPacked) else {}
+        for attribute in ("weight",) if isinstance(module, PACKABLE) else stack_names(module):
+            if (stored := module._parameters.get(attribute)) is None:
+                continue
+            is_stack = attribute != "weight"
+            own_name = f"{name}.{attribute}" if is_stack else name
+            format = packed[attribute].format.name if packed else str(stored.dtype).split(".")[1]
+            shape = (
+                stack_shape(module, attribute)
+                if is_stack
+                else cast(torch.Tensor, module.weight).shape
+            )
+            owner = first_owner.setdefault(id(stored), own_name)
+            tied_to = None if owner == own_name else owner
+            reports.append(WeightReport(own_name, format, tuple(shape), stored.nbytes, tied_to))
     return reports
 
 
@@ -87,8 +94,7 @@ def _report_layers(model: nn.Module) -> list[LayerReport]:
                 reasons = [reason or problem for reason in decoder.fusion_plan().reasons_now()]
             last = dict(enumerate(decoder._lowbit_last_reasons.value or ()))
         else:
-            packed = any(isinstance(module, PackedModule) for module in decoder.modules())
-            why = "optimize_model is off" if packed else "its weights are not low-bit"
+            why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
             reasons, last = [why] * len(decoder.layers), {}
         reports += [
             LayerReport(f"{prefix}.layers.{i}".lstrip("."), reason is None, reason, last.get(i))

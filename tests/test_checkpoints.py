@@ -59,7 +59,7 @@ def test_version_1_opens_with_the_same_values():
     model = AutoModelForCausalLM.load_low_bit(FIXTURES / "checkpoint-v1")
     expected = load_file(FIXTURES / "checkpoint-v1-expected.safetensors")
     assert {weight.format for weight in lowbit_llm.explain(model).weights} >= {
-        "int4", "int6", "sym_int4", "asym_int4", "nf4", "sym_int8",
+        "int3", "int4", "int5", "int6", "sym_int4", "asym_int4", "nf4", "sym_int8",
     }  # fmt: skip
     for name, values in lowbit_llm.dequantize(model).state_dict().items():
         assert torch.equal(values[:3], expected[name]), name

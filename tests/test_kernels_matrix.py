@@ -6,15 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import relative_error
 
-from lowbit_llm.formats import FORMATS, PackedWeight, reference
+from lowbit_llm.formats import FORMATS, STORED_FORMATS, PackedWeight, reference
+from lowbit_llm.formats.panels import Fields, from_panels
+from lowbit_llm.formats.rounded import RoundedMatrix, repack
 from lowbit_llm.kernels import matrix as kernels
 from lowbit_llm.kernels.library import active_isa, supported_isas
+from lowbit_llm.kernels.structs import ScaleType
 from lowbit_llm.nn.packed_module import decode
+from lowbit_llm.quantize.feedback import feedback_coefficients
 from lowbit_llm.quantize.rounding import choose_input_scale, pack
 
 # Relative error on Gaussian weights. No 16-level quantizer with one scale gets below 0.075.
 ERRORS = {
     "int4": 0.083,
+    "int3": 0.17,
+    "int5": 0.046,
     "int6": 0.023,  # plain rounding gives 2.6 / 32 / sqrt(12) = 0.0235
     "sym_int4": 0.098,
     "asym_int4": 0.093,
@@ -24,7 +30,9 @@ ERRORS = {
 
 
 def packed(weights, name, input_power=None):
-    return pack(weights, FORMATS[name], choose_input_scale([weights], FORMATS[name], input_power))
+    return pack(
+        [[weights]], FORMATS[name], choose_input_scale([[[weights]]], FORMATS[name], input_power)
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -68,13 +76,72 @@ def test_a_row_ignores_its_batch_threads_and_instruction_set(
     assert torch.equal(kernels.linear(weight.to_struct(bias), inputs[-1]), expected[-1])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def random_matrix(format, rows, columns, codes=None, ordered=False):
+    """Any codes and scales, as another program might have written them."""
+    groups = -(-columns // 64)
+    codes = torch.randint(2**format.bits, (rows, columns), dtype=torch.uint8) if codes is None else codes
+    scales, factors = torch.randn(rows, groups * format.parts, format.fields), None
+    if format.scale_type == ScaleType.HALF:
+        scales = scales.half()
+    elif format.scale_type == ScaleType.BYTE:
+        scales = torch.randint_like(scales, -128, 128, dtype=torch.int8)
+        factors = torch.randn(rows, -(-groups // 4), format.fields).half()
+
+    def read(wanted):
+        return Fields(codes[wanted], scales[wanted], None if factors is None else factors[wanted])
+
+    return RoundedMatrix(format, rows, columns, read, 0.25, torch.randperm(columns) if ordered else None)
+
+
+@pytest.mark.parametrize("name", STORED_FORMATS)
+@pytest.mark.parametrize("rows, columns, ordered", [(37, 600, False), (16, 100, True)])
+def test_every_stored_format_keeps_its_values(isa, name, rows, columns, ordered):
+    matrix = random_matrix(STORED_FORMATS[name], rows, columns, ordered=ordered)
+    weight, inputs = repack([matrix]), torch.randn(14, columns)
+    assert torch.equal(decode(weight), reference.decode(weight))
+    assert matrix.format.rotated or torch.equal(decode(weight), matrix.values())
+    expected = reference.linear(weight, inputs)
+    assert matrix.format.rotated or relative_error(expected, inputs @ matrix.values().T) < 0.03
+    for tokens in (1, 2, 3, 4, 5, 6, 14):
+        assert torch.equal(kernels.linear(weight.to_struct(), inputs[:tokens]), expected[:tokens])
+
+
+@pytest.mark.parametrize("name", ["int3", "int4", "int5", "int6"])
+def test_feedback_is_the_plain_recurrence_and_lowers_the_output_error(isa, name):
+    format, weights = FORMATS[name], torch.randn(24, 150)
+    inputs = torch.randn(4000, 20) @ torch.randn(20, 150) + torch.randn(4000, 150)
+    scale = choose_input_scale([[[weights]]], format, inputs.square().mean(0))
+    feedback = feedback_coefficients(inputs, scale)
+    fed, plain = (pack([[weights]], format, scale, feedback=each) for each in (feedback, None))
+    errors = [relative_error(inputs @ decode(each).T, inputs @ weights.T) for each in (fed, plain)]
+    assert errors[0] < 0.6 * errors[1]
+
+    # Each level is the nearest one to the weight plus its share of the earlier errors.
+    fields = from_panels(format, fed.panels, fed.groups)
+    values, steps = fields.values(format)[:24], fields.scales[:24, :, 0].float().repeat_interleave(64, 1)
+    padded = torch.nn.functional.pad(weights / scale, (0, 42))
+    rotated = reference.rotate(padded.view(24, 3, 64)).flatten(1)
+    aims = (rotated + (rotated - values) @ feedback[:, :192].tril(-1).T) / steps
+    nearest = (aims[..., None] - torch.tensor(format.levels)).abs().amin(-1)
+    torch.testing.assert_close((aims - values / steps).abs(), nearest, atol=1e-2, rtol=0)
+
+
+def test_damage_is_found_and_placed():
+    weight = packed(torch.randn(100, 200), "int4")
+    assert weight.damage() is None
+    weight.panels[3, 700] ^= 128
+    assert weight.damage() == "a block in rows 48 to 63 is corrupt"
+    weight.data[0, 70] += 1
+    assert weight.damage() == "its input scales are corrupt"
+
+
+@pytest.mark.parametrize("name", [name for name in STORED_FORMATS if "." not in name])
 def test_the_largest_sums_do_not_overflow(isa, name):
-    weight = packed(torch.randn(32, 128), name)
-    codes = weight.blocks[..., 64 if FORMATS[name].has_minimum else 32 :]
-    codes[0], codes[1] = 0, 255
+    format = STORED_FORMATS[name]
+    ends = [format.levels.index(end(format.levels)) for end in (min, max)]
+    weight = repack([random_matrix(format, 32, 128, torch.tensor(ends, dtype=torch.uint8).repeat(128, 16).T)])
     flat = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
-    inputs = (reference.rotate(flat) if FORMATS[name].rotated else flat).repeat(4, 2)
+    inputs = (reference.rotate(flat) if format.rotated else flat).repeat(4, 2)
     inputs = inputs / weight.input_scale
     for tokens in (2, 8):
         actual = kernels.linear(weight.to_struct(), inputs[:tokens])
@@ -105,16 +172,6 @@ def test_zero_weights_stay_zero_and_nan_is_refused(isa, name):
     weights[19, 69] = float("nan")
     with pytest.raises(ValueError, match="NaN"):
         packed(weights, name)
-
-
-@pytest.mark.parametrize("name, offset", [("sym_int4", 8), ("sym_int8", 128)])
-def test_given_codes_are_kept(name, offset):
-    codes, scales = (
-        torch.randint(2 * offset, (21, 100), dtype=torch.uint8),
-        torch.rand(21, 1).half(),
-    )
-    weight = reference.encode(FORMATS[name], codes, scales)
-    assert torch.equal(decode(weight), (codes.float() - offset) * scales)
 
 
 def test_float_kernels_match_torch_and_ignore_the_batch(isa):

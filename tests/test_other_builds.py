@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates
 )
 def test_an_older_cpu_loads_the_library_and_multiplies(tmp_path, cpu, expected_isa):
     weight, inputs = (
-        pack(torch.randn(40, 200), FORMATS["int4"], torch.rand(200) + 0.5),
+        pack([[torch.randn(40, 200)]], FORMATS["int4"], torch.rand(200) + 0.5),
         torch.randn(9, 200),
     )
     (tmp_path / "matrix").write_bytes(bytes(weight.to_struct()))

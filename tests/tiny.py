@@ -34,6 +34,8 @@ FAMILIES = {
         "attn_logit_softcapping": 3.0,
         "final_logit_softcapping": 5.0,
     },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 36},
     "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 48},
 }
 
@@ -61,8 +63,8 @@ def float_model(model_type="llama", seed=0, **overrides):
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         for parameter in model.parameters():
-            if parameter.dim() == 2:
-                parameter.normal_(std=1.3 / parameter.shape[1] ** 0.5)
+            if parameter.dim() >= 2:
+                parameter.normal_(std=1.3 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
     return model

@@ -7,7 +7,9 @@ from transformers import AutoConfig, GenerationConfig, GlmForCausalLM
 
 from ..checkpoints.origin import find_file, hub_options
 from ..in_memory import optimize_model
+from ..nn.sources import Source
 from ..quantize.config import LowBitConfig
+from ..quantize.quantizer import READ_BY_US
 from .config import ChatGLMConfig
 from .dialects import GLM4Dialect
 from .methods import ChatGLM2Methods, ChatGLM3Methods
@@ -18,7 +20,6 @@ class ChatGLMForConditionalGeneration(GlmForCausalLM):
     """An instance is of the subclass for its config's generation, which has that one's methods."""
 
     config_class = ChatGLMConfig
-    reads_own_checkpoint = True
 
     def __init__(self, config: ChatGLMConfig) -> None:
         self.__class__ = _BY_GENERATION[config.chatglm_generation]
@@ -33,11 +34,11 @@ class ChatGLMForConditionalGeneration(GlmForCausalLM):
         if config.original_layout is None:
             return super().from_pretrained(source, *args, config=config, **kwargs)
 
-        quantization = kwargs.get("quantization_config")
-        low_bit = quantization if isinstance(quantization, LowBitConfig) else None
-        state = read_original(source, config, low_bit, kwargs)
-        if low_bit is not None and config.original_layout["bits"]:
-            config.quantization_config = kwargs.pop("quantization_config").to_dict()
+        state = read_original(source, config, kwargs)
+        if isinstance(kwargs.get("quantization_config"), LowBitConfig):
+            setattr(config, READ_BY_US, True)
+        else:
+            state = {n: t.materialize() if isinstance(t, Source) else t for n, t in state.items()}
         config.original_layout = None
         if kwargs.get("generation_config") is None:
             kwargs["generation_config"] = (

@@ -1,20 +1,17 @@
 """The original tensors, under the names of transformers' GLM. They stay views of their files."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoints.origin import find_file
+from ..checkpoints.files import read_checkpoint
 from ..formats import FORMATS
-from ..formats.reference import encode
-from ..kernels.memory import evict, is_file_backed
-from ..quantize.config import LowBitConfig
-from ..quantize.quantizer import read_tensors
-from ..quantize.rounding import choose_input_scale, not_finite_error, pack
-from ..quantize.selection import vocabulary_format
+from ..formats.panels import Fields
+from ..formats.rounded import RoundedMatrix
+from ..kernels.memory import releaser
+from ..kernels.structs import GROUP_SIZE
+from ..nn.sources import RoundedSource
 from .config import ChatGLMConfig
 
 _TABLES = {
@@ -30,22 +27,6 @@ _LAYER_MATRICES = {
 
 # A native name, its tensor, and for the -int4 and -int8 checkpoints each row's scale.
 _Entry = tuple[str, torch.Tensor, torch.Tensor | None]
-
-
-def _weight_files(source: str, options: dict[str, Any]) -> list[str]:
-    kinds = {True: ["model.safetensors"], False: ["pytorch_model.bin"]}
-    for name in kinds.get(options.get("use_safetensors"), kinds[True] + kinds[False]):  # type: ignore[arg-type]
-        if single := find_file(source, name, options):
-            return [single]
-        if index := find_file(source, f"{name}.index.json", options):
-            shards = json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()
-            files = {shard: find_file(source, shard, options) for shard in sorted(set(shards))}
-            if missing := [shard for shard, file in files.items() if file is None]:
-                raise OSError(f"{source} lacks {missing[0]}. Download the model again.")
-            return [file for file in files.values() if file]
-    raise OSError(
-        f"{source} has neither model.safetensors nor pytorch_model.bin, nor their shards."
-    )
 
 
 def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Iterator[_Entry]:
@@ -90,39 +71,28 @@ def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Itera
                 yield f"{new}.self_attn.{letter}_proj.bias", bias, None
 
 
-def _levels(weight: torch.Tensor, bits: int) -> torch.Tensor:
-    """int8 [rows, columns]. Nibbles are two's complement, the even column in the high one."""
-    return weight if bits == 8 else torch.stack((weight >> 4, weight << 4 >> 4), dim=-1).flatten(1)
+def _rounded(name: str, weight: torch.Tensor, scale: torch.Tensor, bits: int) -> torch.Tensor:
+    """Levels are two's complement. With 4 bits, the even column is in the high nibble."""
+    if weight.dtype != torch.int8 or weight.dim() != 2 or scale.shape != weight.shape[:1]:
+        raise ValueError(f"{name} is not stored as quantization_bit={bits} says.")
+    columns = weight.shape[1] * 8 // bits
 
+    def read(rows: torch.Tensor) -> Fields:
+        codes = weight[rows].view(torch.uint8) ^ (0x88 if bits == 4 else 0x80)
+        codes = torch.stack((codes >> 4, codes & 15), dim=-1).flatten(1) if bits == 4 else codes
+        return Fields(codes, scale[rows, None, None].expand(-1, -(-columns // GROUP_SIZE), 1))
 
-def _from_quantized(entry: _Entry, bits: int, low_bit: LowBitConfig | None) -> torch.Tensor:
-    """A tensor of an -int4 or -int8 checkpoint: packed if `low_bit` says so, else in float."""
-    name, tensor, scale = entry
-    stays_float = low_bit is None or any(part in name for part in low_bit.modules_to_not_convert)
-    if scale is not None:
-        if tensor.dtype != torch.int8 or scale.shape != tensor.shape[:1]:
-            raise ValueError(f"{name} is not stored as quantization_bit={bits} says.")
-        if not scale.isfinite().all():
-            raise not_finite_error(name)
-        tensor, scale = _levels(tensor, bits), scale[:, None]
-    if low_bit is None or stays_float or tensor.dim() == 1:
-        return tensor.clone() if scale is None else tensor * scale.float()
-    format = FORMATS[low_bit.format]
-    if scale is None:
-        format = vocabulary_format(format)
-    elif format.name == "sym_int8" or (bits == 4 and format.name in ("int4", "sym_int4")):
-        # These values fit a format exactly, and rounding them again would only lose.
-        format = FORMATS["sym_int8" if format.bits == 8 else "sym_int4"]
-        return encode(format, tensor.view(torch.uint8) + 2 ** (format.bits - 1), scale).data
-    else:
-        tensor = tensor * scale.float()
-    return pack(tensor, format, choose_input_scale([tensor], format, None), name, consume=True).data
+    format = FORMATS["sym_int4" if bits == 4 else "sym_int8"]
+    format = format if scale.dtype == torch.float16 else format.with_float_scales()
+    return RoundedSource.of(
+        RoundedMatrix(format, len(weight), columns, read, release=releaser(weight))
+    )
 
 
 def read_original(
-    source: str, config: ChatGLMConfig, low_bit: LowBitConfig | None, options: dict[str, Any]
+    source: str, config: ChatGLMConfig, options: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
-    """A state dict. That of a quantized checkpoint is packed already, if `low_bit` is given."""
+    """A state dict. In that of a quantized checkpoint, the matrices are rounded sources."""
     assert config.original_layout is not None
     bits = config.original_layout["bits"]
     if bits not in (0, 4, 8):
@@ -134,15 +104,13 @@ def read_original(
         **dict.fromkeys(("q_proj", "k_proj", "v_proj")),  # checked as they are split
     }
     state = {}
-    for entry in _entries(read_tensors(_weight_files(source, options), "cpu"), config, source):
-        name, tensor, _ = entry
+    for entry in _entries(read_checkpoint(source, options), config, source):
+        name, tensor, scale = entry
         rows = expected_rows.get(name.split(".")[-2], config.hidden_size)
         if rows is not None and tensor.shape[:1] != (rows,):
             raise ValueError(
                 f"{name} in {source} has shape {tuple(tensor.shape)}, and config.json calls for "
                 f"{rows} rows. Download the model again."
             )
-        state[name] = _from_quantized(entry, bits, low_bit) if bits else tensor
-        if bits and is_file_backed(tensor):
-            evict(tensor)
+        state[name] = tensor if scale is None else _rounded(name, tensor, scale, bits)
     return state

@@ -8,10 +8,17 @@ from collections.abc import Sequence
 import torch
 
 from .. import __version__
-from . import bench, chat, convert, generate, info
+from . import bench, chat, convert, generate, info, verify
 from .terminal import printable
 
-_COMMANDS = {"chat": chat, "generate": generate, "convert": convert, "info": info, "bench": bench}
+_COMMANDS = {
+    "chat": chat,
+    "generate": generate,
+    "convert": convert,
+    "verify": verify,
+    "info": info,
+    "bench": bench,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.threads is not None:
         torch.set_num_threads(arguments.threads)
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        return _COMMANDS[arguments.command].run(arguments) or 0
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -41,4 +48,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError, TypeError, MemoryError, ImportError) as error:
         print(f"lowbit-llm: error: {printable(str(error))}", file=sys.stderr)
         return 1
-    return 0

@@ -30,6 +30,35 @@ def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False)
     )
 
 
+def _pattern_and_format(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or format not in FORMATS:
+        raise argparse.ArgumentTypeError(
+            f"must be PATTERN=FORMAT, with one of {', '.join(FORMATS)}"
+        )
+    return pattern, format
+
+
+def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--calibration", metavar="FILE", type=Path, help="text, or JSON Lines of chats")
+    add("--quality", choices=("default", "best"), default="default", help="best takes minutes")
+    add("--memory-budget", metavar="SIZE", help='choose formats to fit a size such as "5 GB"')
+    add(
+        "--layer-format",
+        action="append",
+        type=_pattern_and_format,
+        metavar="PATTERN=FORMAT",
+        help="for the weights whose names match; may be repeated",
+    )
+    add(
+        "--keep-float",
+        action="append",
+        metavar="NAME",
+        help="leave modules whose names contain this in float; may be repeated",
+    )
+
+
 def add_running_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache", choices=("float16", "int8"), help="default: float16")
     parser.add_argument("--no-optimize", action="store_true", help="keep transformers' forwards")
@@ -82,13 +111,19 @@ def _auto_class(source: str) -> Any:
     return auto.AutoModelForCausalLM if is_causal else auto.AutoModel
 
 
-def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
-    source = arguments.model
+def load_model(arguments: argparse.Namespace) -> Any:
+    source, options = arguments.model, dict[str, Any]()
     if Path(source).is_file():
         raise ValueError(f"{source} is a file. Give the model's folder, or its name on the hub.")
     is_saved = auto.saved_quantization(source).get("quant_method") == auto.METHOD
     if "kv_cache" in arguments:
         options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
+    if "quality" in arguments:
+        options |= {
+            name: vars(arguments)[name] for name in ("calibration", "quality", "memory_budget")
+        }
+        options["layer_formats"] = dict(arguments.layer_format or ())
+        options["modules_to_not_convert"] = arguments.keep_float
     return _auto_class(source).from_pretrained(
         source,
         load_in_low_bit=arguments.format or (None if is_saved else "int4"),

@@ -1,6 +1,6 @@
 """What each format's bytes mean. docs/formats.md is the specification."""
 
 from .packed import PackedWeight, packed_shape
-from .table import FORMATS, Format, find_format
+from .table import FORMATS, STORED_FORMATS, Format, find_format
 
-__all__ = ["FORMATS", "Format", "PackedWeight", "find_format", "packed_shape"]
+__all__ = ["FORMATS", "STORED_FORMATS", "Format", "PackedWeight", "find_format", "packed_shape"]

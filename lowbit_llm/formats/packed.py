@@ -4,30 +4,34 @@ Being a single integer tensor, it is tied, saved and mapped like any weight, and
 """
 
 import struct
+import zlib
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from ..kernels import structs
 from ..kernels.library import float_pointer
 from ..kernels.memory import allocate_bytes
 from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
-from .table import Format, find_format
+from .table import STORED_FORMATS, Format
 
 VERSION = 1
 _MAGIC = b"LBIT"
-_HEADER = struct.Struct("<4sI16sQQ24x")  # magic, version, format name, rows, columns
+_DESCRIPTION = struct.Struct("<4sI16sQQI")  # magic, version, format, rows, columns, has an order
+_CHECKSUMS = struct.Struct("<IQQ")  # of the input scales and order; of the panels, twice
+_HEADER_BYTES = _DESCRIPTION.size + _CHECKSUMS.size
 
 
-def _section_bytes(format: Format, rows: int, columns: int) -> tuple[int, int]:
-    """Of the input scales, and of the blocks."""
+def _section_bytes(format: Format, rows: int, columns: int, ordered: bool) -> tuple[int, int]:
+    """Of the input scales with the input order, and of the panels."""
     groups, panels = -(-columns // GROUP_SIZE), -(-rows // PANEL_ROWS)
-    return 4 * groups * GROUP_SIZE, panels * groups * format.block_bytes
+    return 4 * groups * GROUP_SIZE * (1 + ordered), panels * format.panel_bytes(groups)
 
 
-def packed_shape(format: Format, rows: int, columns: int) -> tuple[int, int]:
+def packed_shape(format: Format, rows: int, columns: int, ordered: bool = False) -> tuple[int, int]:
     """The bytes run straight through; the first dimension is `rows` because tying reads it."""
-    return rows, -(-(_HEADER.size + sum(_section_bytes(format, rows, columns))) // rows)
+    return rows, -(-(_HEADER_BYTES + sum(_section_bytes(format, rows, columns, ordered))) // rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,59 +40,120 @@ class PackedWeight:
     format: Format
     rows: int
     columns: int
+    # int32 [columns]: the input that each stored column multiplies. Kernels index with it, so this
+    # is a checked copy.
+    input_order: torch.Tensor | None = None
 
     @classmethod
-    def allocate(cls, format: Format, rows: int, input_scale: torch.Tensor) -> "PackedWeight":
-        """A weight whose blocks are still to be written."""
-        columns = len(input_scale)
-        shape = packed_shape(format, rows, columns)
+    def allocate(
+        cls,
+        format: Format,
+        rows: int,
+        input_scale: torch.Tensor,
+        input_order: torch.Tensor | None = None,
+    ) -> "PackedWeight":
+        """A weight whose panels are still to be written, and then sealed."""
+        columns, ordered = len(input_scale), input_order is not None
+        shape = packed_shape(format, rows, columns, ordered)
         data = allocate_bytes(shape[0] * shape[1])
-        header = _HEADER.pack(_MAGIC, VERSION, format.name.encode(), rows, columns)
-        data[: _HEADER.size] = torch.frombuffer(bytearray(header), dtype=torch.int8)
-        scale_bytes, block_bytes = _section_bytes(format, rows, columns)
-        scales = data[_HEADER.size :][:scale_bytes].view(torch.float32)
+        description = _DESCRIPTION.pack(
+            _MAGIC, VERSION, format.name.encode(), rows, columns, ordered
+        )
+        input_bytes, panel_bytes = _section_bytes(format, rows, columns, ordered)
+        data[: _HEADER_BYTES + input_bytes] = data[_HEADER_BYTES + input_bytes + panel_bytes :] = 0
+        data.numpy()[: _DESCRIPTION.size] = np.frombuffer(description, np.int8)
+        inputs = data[_HEADER_BYTES:][:input_bytes].view(1 + ordered, -1)
+        scales = inputs[0].view(torch.float32)
         scales[:columns], scales[columns:] = input_scale, 1.0
-        data[_HEADER.size + scale_bytes + block_bytes :] = 0
-        return cls(data.view(shape), format, rows, columns)
+        if input_order is not None:
+            inputs[1].view(torch.int32)[:columns] = input_order
+        return cls.parse(data.view(shape))
 
     @classmethod
     def parse(cls, data: torch.Tensor) -> "PackedWeight":
         """Raises ValueError unless the kernels can safely read all of `data`."""
         if not data.is_cpu:
             raise ValueError(f"it is on {data.device}, and low-bit layers run on the CPU")
-        if data.dtype != torch.int8 or not data.is_contiguous() or data.numel() < _HEADER.size:
+        if data.dtype != torch.int8 or not data.is_contiguous() or data.numel() < _HEADER_BYTES:
             raise ValueError("it is not a packed weight")
         data = data.detach()
-        header = data.view(-1)[: _HEADER.size].view(torch.uint8).tolist()
-        magic, version, name, rows, columns = _HEADER.unpack(bytes(header))
-        if magic != _MAGIC:
+        magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(data.numpy())
+        if magic != _MAGIC or ordered > 1:
             raise ValueError("its header is damaged")
-        if version != VERSION:
-            raise ValueError(f"it has format version {version}; upgrade lowbit_llm to read it")
-        format = find_format(name.rstrip(b"\0").decode(errors="replace"))
-        if rows == 0 or columns == 0 or data.shape != packed_shape(format, rows, columns):
+        name = name.rstrip(b"\0").decode(errors="replace")
+        if version != VERSION or name not in STORED_FORMATS:
+            raise ValueError(
+                f"it has format {name!r}, version {version}; upgrade lowbit_llm to read it"
+            )
+        format = STORED_FORMATS[name]
+        if rows == 0 or columns == 0 or data.shape != packed_shape(format, rows, columns, ordered):
             raise ValueError(f"shape {tuple(data.shape)} cannot hold {rows} x {columns} weights")
+        order = None
+        if ordered:
+            start = _HEADER_BYTES + _section_bytes(format, rows, columns, False)[0]
+            order = data.view(-1)[start:][: 4 * columns].clone().view(torch.int32)
+            if not torch.equal(order.sort().values, torch.arange(columns, dtype=torch.int32)):
+                raise ValueError("its order of inputs is damaged")
         # Kernels read the input scales as floats, and a mapped file need not align them.
-        return cls(data.clone() if data.data_ptr() % 4 else data, format, rows, columns)
+        return cls(data.clone() if data.data_ptr() % 4 else data, format, rows, columns, order)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // GROUP_SIZE)
+
+    @property
+    def _panels_at(self) -> int:
+        return _HEADER_BYTES + 4 * self.groups * GROUP_SIZE * (1 + (self.input_order is not None))
 
     @property
     def input_scale(self) -> torch.Tensor:
         """float32 [columns, padded to a whole group]."""
-        size = _section_bytes(self.format, self.rows, self.columns)[0]
-        return self.data.view(-1)[_HEADER.size :][:size].clone().view(torch.float32)
+        size = 4 * self.groups * GROUP_SIZE
+        return self.data.view(-1)[_HEADER_BYTES:][:size].clone().view(torch.float32)
 
     @property
-    def blocks(self) -> torch.Tensor:
-        """uint8 [panels, groups, block bytes], a view."""
-        scale_bytes, block_bytes = _section_bytes(self.format, self.rows, self.columns)
-        blocks = self.data.view(-1)[_HEADER.size + scale_bytes :][:block_bytes].view(torch.uint8)
-        return blocks.view(-(-self.rows // PANEL_ROWS), -1, self.format.block_bytes)
+    def panels(self) -> torch.Tensor:
+        """uint8 [panels of 16 rows, bytes], a view."""
+        count, size = -(-self.rows // PANEL_ROWS), self.format.panel_bytes(self.groups)
+        return (
+            self.data.view(-1)[self._panels_at :][: count * size]
+            .view(torch.uint8)
+            .view(count, size)
+        )
+
+    def _checksums(self) -> tuple[int, int, int]:
+        sums = self.panels.numpy().view("<u4").sum(1, dtype=np.uint64)
+        numbered = sums * np.arange(1, len(sums) + 1, dtype=np.uint64)
+        inputs = self.data.numpy().reshape(-1)[_HEADER_BYTES : self._panels_at]
+        return zlib.crc32(inputs.tobytes()), int(sums.sum()), int(numbered.sum())
+
+    def seal(self) -> "PackedWeight":
+        """Records checksums. Loading does not compare them, since that would read the whole file."""
+        _CHECKSUMS.pack_into(self.data.numpy(), _DESCRIPTION.size, *self._checksums())
+        return self
+
+    def damage(self) -> str | None:
+        """What has changed since the weight was sealed, if anything has."""
+        sealed = _CHECKSUMS.unpack_from(self.data.numpy(), _DESCRIPTION.size)
+        inputs, plain, numbered = (a - b for a, b in zip(self._checksums(), sealed, strict=True))
+        if inputs or not (plain or numbered):
+            return "its input scales are corrupt" if inputs else None
+        # If one panel has changed, the second sum has moved by its number times the first.
+        for panel in range(len(self.panels)):
+            if (plain * (panel + 1) - numbered) % 2**64 == 0:
+                last = min(self.rows, (panel + 1) * PANEL_ROWS) - 1
+                return f"a block in rows {panel * PANEL_ROWS} to {last} is corrupt"
+        return "several blocks are corrupt"
 
     def to_struct(self, bias: torch.Tensor | None = None) -> structs.Matrix:
         """Valid while this weight and the bias are alive."""
-        input_scale = self.data.data_ptr() + _HEADER.size
-        panels = input_scale + _section_bytes(self.format, self.rows, self.columns)[0]
-        bias_pointer = None if bias is None else float_pointer(bias, self.rows)
+        start = self.data.data_ptr()
         return structs.Matrix(
-            self.format.to_struct(), self.rows, self.columns, input_scale, panels, bias_pointer
+            self.format.to_struct(),
+            self.rows,
+            self.columns,
+            start + _HEADER_BYTES,
+            None if self.input_order is None else self.input_order.data_ptr(),
+            start + self._panels_at,
+            None if bias is None else float_pointer(bias, self.rows),
         )

@@ -3,11 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
+from ..kernels.structs import GROUP_SIZE
 from .packed import PackedWeight
-from .table import Format
-
-_NARROW_BOUND = 32
+from .panels import from_panels
+from .table import NARROW_BOUND
 
 
 def rotate(values: torch.Tensor) -> torch.Tensor:
@@ -19,66 +18,29 @@ def rotate(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def unpack(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Levels [rows, groups, 64], and scales and minimums [rows, groups, 1], as float32."""
-    format, blocks = weight.format, weight.blocks
-    codes_at = 2 * PANEL_ROWS * (2 if format.has_minimum else 1)
-    halves = blocks[..., :codes_at].clone().view(torch.float16).float()
-    scales = halves[..., :PANEL_ROWS]
-    minimums = halves[..., PANEL_ROWS:] if format.has_minimum else torch.zeros_like(scales)
-
-    lines = blocks[..., codes_at:].unflatten(
-        -1, (-1, PANEL_ROWS, 4)
-    )  # [panel, group, line, row, 4]
-    if format.bits == 4:
-        lines = torch.stack((lines & 15, lines >> 4), dim=3).flatten(2, 3)
-    elif format.bits == 6:
-        three = lines.unflatten(2, (-1, 3)).unbind(3)
-        fourth = three[0] >> 6 | three[1] >> 6 << 2 | three[2] >> 6 << 4
-        lines = torch.stack([line & 63 for line in three] + [fourth], dim=3).flatten(2, 3)
-    codes = lines.transpose(2, 3).flatten(3)  # [panel, group, row, 64]
-    levels = torch.tensor(format.levels, dtype=torch.float32)[codes.int()]
-
-    def by_row(values: torch.Tensor) -> torch.Tensor:
-        return values.transpose(1, 2).flatten(0, 1)[: weight.rows]
-
-    return by_row(levels), by_row(scales[..., None]), by_row(minimums[..., None])
-
-
-def encode(format: Format, codes: torch.Tensor, scales: torch.Tensor) -> PackedWeight:
-    """Packs given uint8 codes [rows, columns] and float16 scales [rows, groups or 1] unchanged."""
-    if format.bits not in (4, 8) or format.has_minimum or format.rotated:
-        raise ValueError(f"{format.name} cannot take codes as they are")
-    rows, columns = codes.shape
-    weight = PackedWeight.allocate(format, rows, torch.ones(columns))
-    panels, groups, _ = weight.blocks.shape
-    codes = F.pad(codes, (0, -columns % GROUP_SIZE, 0, -rows % PANEL_ROWS))
-    lines = codes.view(panels, PANEL_ROWS, groups, -1, 4).permute(0, 2, 3, 1, 4)
-    if format.bits == 4:
-        lines = lines[:, :, 0::2] | lines[:, :, 1::2] << 4
-    scales = F.pad(scales.half().expand(rows, groups), (0, 0, 0, -rows % PANEL_ROWS))
-    scale_bytes = scales.view(panels, PANEL_ROWS, groups).mT.contiguous().view(torch.uint8)
-    weight.blocks.copy_(torch.cat((scale_bytes, lines.flatten(2)), dim=-1))
-    return weight
+def _in_input_order(weight: PackedWeight, values: torch.Tensor) -> torch.Tensor:
+    """From [..., padded columns] as they are stored."""
+    values = values[..., : weight.columns]
+    return values if weight.input_order is None else values[..., weight.input_order.argsort()]
 
 
 def decode(weight: PackedWeight) -> torch.Tensor:
     """The float32 matrix [rows, columns] that the packed weight stands for."""
-    levels, scales, minimums = unpack(weight)
-    values = levels * scales + minimums
+    values = from_panels(weight.format, weight.panels, weight.groups).values(weight.format)
     if weight.format.rotated:
-        values = rotate(values)
-    return (values.flatten(1) * weight.input_scale)[:, : weight.columns]
+        values = rotate(values.unflatten(1, (-1, GROUP_SIZE))).flatten(1)
+    return _in_input_order(weight, values[: weight.rows] * weight.input_scale)
 
 
 def round_inputs(weight: PackedWeight, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Integers [tokens, groups, 64] and scales [tokens, groups, 1] for inputs [tokens, columns]."""
+    """Integers [..., groups, 64] and scales [..., groups, 1] for inputs [..., columns]."""
+    inputs = inputs if weight.input_order is None else inputs[..., weight.input_order]
     padded = F.pad(inputs.float(), (0, -weight.columns % GROUP_SIZE)) * weight.input_scale
     values = padded.unflatten(-1, (-1, GROUP_SIZE))
     if weight.format.rotated:
         values = rotate(values)
     scales = values.abs().amax(-1, keepdim=True) / 127
-    if weight.format.level_bound <= _NARROW_BOUND:
+    if weight.format.level_bound <= NARROW_BOUND:
         # Inputs 0, 1 of every four, and inputs 2, 3, must each give a 16-bit dot product.
         sums = values.abs()
         for half in (32, 16, 8, 4):
@@ -88,20 +50,33 @@ def round_inputs(weight: PackedWeight, inputs: torch.Tensor) -> tuple[torch.Tens
     return (values * torch.where(scales > 1e-35, 1 / scales, 0)).round(), scales
 
 
+def as_rounded(weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
+    """The floats that the inputs stand for once they are rounded for this weight."""
+    values = torch.mul(*round_inputs(weight, inputs))
+    values = values @ rotate(torch.eye(GROUP_SIZE)) if weight.format.rotated else values
+    return _in_input_order(weight, values.flatten(-2) / weight.input_scale)
+
+
 def linear(weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
     """inputs [tokens, columns] times the weight, rounded at each step as the kernels do."""
-    levels, weight_scales, minimums = unpack(weight)
+    format = weight.format
+    fields = from_panels(format, weight.panels, weight.groups)
+    weight_scales, minimums = fields.scales_and_minimums(format)
+    levels = torch.tensor(format.levels, dtype=torch.float32)[fields.codes.int()]
     integers, input_scales = round_inputs(weight, inputs)
+    levels, integers = (
+        x.flatten(1).unflatten(1, (-1, GROUP_SIZE // format.parts)) for x in (levels, integers)
+    )
 
     def fused_multiply_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
         return (a.double() * b.double() + c.double()).float()
 
-    totals = torch.zeros(len(inputs), weight.rows)
-    for group in range(levels.shape[1]):
-        sums = integers[:, group] @ levels[:, group].T  # exact: below 2^24
-        scales = input_scales[:, group] * weight_scales[:, group].T
-        totals = fused_multiply_add(sums, scales, totals)
-        if weight.format.has_minimum:
-            input_totals = input_scales[:, group] * integers[:, group].sum(-1, keepdim=True)
-            totals = fused_multiply_add(minimums[:, group].T, input_totals, totals)
-    return totals
+    totals = torch.zeros(len(inputs), len(levels))
+    for part in range(levels.shape[1]):
+        input_scale = input_scales[:, part // format.parts]
+        sums = integers[:, part] @ levels[:, part].T  # exact: below 2^24
+        totals = fused_multiply_add(sums, input_scale * weight_scales[:, part], totals)
+        if format.minimum:
+            input_totals = input_scale * integers[:, part].sum(-1, keepdim=True)
+            totals = fused_multiply_add(minimums[:, part], input_totals, totals)
+    return totals[:, : weight.rows]

@@ -1,58 +1,143 @@
 """The formats. Saved checkpoints depend on every field but `targets`: add rows, never edit them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernels import structs
+from ..kernels.structs import GROUP_SIZE, GROUPS_PER_FACTOR, PANEL_ROWS, Minimum, ScaleType
+
+NARROW_BOUND = 32
+# The inner loops that the kernels have: bits, whether levels are narrow, and parts.
+_LAYOUTS = {
+    *((bits, True, 1) for bits in (3, 4, 5, 6)),
+    *((4, True, 2), (5, True, 2), (4, True, 4), (6, True, 4)),
+    *((bits, False, parts) for bits in (4, 8) for parts in (1, 2)),
+}
+_SCALE_BYTES = {ScaleType.HALF: 2, ScaleType.FLOAT: 4, ScaleType.BYTE: 1}
 
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is scale * level (+ minimum), with one scale per 64 inputs of a row."""
+    """A weight is scale * level (+ minimum). Each 64 inputs of a row have `parts` scales."""
 
     name: str
     bits: int
-    levels: tuple[int, ...]  # by code, ascending
+    levels: tuple[int, ...]  # by code
     # The quantizer maps a group's largest weight to each of these levels and keeps the best.
-    targets: tuple[float, ...]
-    has_minimum: bool = False
+    # A format without any only holds weights that were rounded elsewhere.
+    targets: tuple[float, ...] = ()
+    minimum: Minimum = Minimum.NONE
     # Columns are scaled by importance, and each group is rotated by a Hadamard matrix.
     rotated: bool = False
+    parts: int = 1
+    scale_type: ScaleType = ScaleType.HALF
+
+    def __post_init__(self) -> None:
+        layout = self.bits, self.level_bound <= NARROW_BOUND, self.parts
+        if layout not in _LAYOUTS or (self.minimum and self.parts > 2):
+            raise ValueError(f"The kernels have no layout for {self.name}.")
 
     @property
     def level_bound(self) -> int:
-        return max(-self.levels[0], self.levels[-1])
+        return max(map(abs, self.levels))
+
+    @property
+    def fields(self) -> int:
+        """Scales, and perhaps minimums."""
+        return 2 if self.minimum else 1
+
+    @property
+    def header_bytes(self) -> int:
+        return PANEL_ROWS * self.fields * self.parts * _SCALE_BYTES[self.scale_type]
 
     @property
     def block_bytes(self) -> int:
         """For 16 rows of 64 weights."""
-        row_bytes = structs.GROUP_SIZE * self.bits // 8 + (4 if self.has_minimum else 2)
-        return structs.PANEL_ROWS * row_bytes
+        return self.header_bytes + PANEL_ROWS * GROUP_SIZE * self.bits // 8
+
+    @property
+    def factor_bytes(self) -> int:
+        """Before every four blocks."""
+        return 2 * PANEL_ROWS * self.fields * (self.scale_type == ScaleType.BYTE)
+
+    def panel_bytes(self, groups: int) -> int:
+        return groups * self.block_bytes + -(-groups // GROUPS_PER_FACTOR) * self.factor_bytes
+
+    def with_float_scales(self) -> "Format":
+        name = self.name.removesuffix(".f32") + ".f32"
+        return replace(self, name=name, targets=(), scale_type=ScaleType.FLOAT)
 
     def to_struct(self) -> structs.Format:
-        table = self.levels if self.bits == 4 else ()
-        return structs.Format(self.bits, self.has_minimum, self.rotated, self.level_bound, table)
+        table = (self.levels * 2)[:16] if self.bits <= 5 else ()
+        settings = self.scale_type, self.minimum, self.rotated, self.level_bound
+        return structs.Format(self.bits, self.parts, *settings, table)
 
 
-def _around(ends: tuple[int, int], lowest: float, highest: float) -> tuple[float, ...]:
-    return tuple(end * (lowest + (highest - lowest) * i / 7) for end in ends for i in range(8))
+def _rotated(name: str, levels: tuple[int, ...], lowest: float, highest: float) -> Format:
+    """A group's largest weight is tried at these multiples of either end of the levels."""
+    multiples = [lowest + (highest - lowest) * i / 7 for i in range(8)]
+    targets = tuple(end * multiple for end in (levels[0], levels[-1]) for multiple in multiples)
+    return Format(name, len(levels).bit_length() - 1, levels, targets, rotated=True)
+
+
+def _signed(bits: int) -> tuple[int, ...]:
+    return tuple(range(-(2 ** (bits - 1)), 2 ** (bits - 1)))
+
+
+def _unsigned(bits: int) -> tuple[int, ...]:
+    return tuple(range(2**bits))
 
 
 # Fitted to Gaussian groups, which is what rotation produces. Staying within +-32 lets AVX2 sum a
 # whole group in 16 bits, and rounds as well as a table twice as fine.
-_GAUSSIAN_LEVELS = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29)
+_GAUSSIAN_3 = (-32, -20, -12, -5, 1, 8, 16, 26)
+_GAUSSIAN_4 = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29)
 # The NormalFloat quantiles (Dettmers et al., 2023), times 127.
-_NF4_LEVELS = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
+_NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
+# What float weights can be converted to.
 FORMATS = {
     format.name: format
     for format in (
-        Format("int4", 4, _GAUSSIAN_LEVELS, _around((-32, 29), 0.9, 1.1), rotated=True),
-        Format("int6", 6, tuple(range(-32, 32)), _around((-32, 31), 0.92, 1.02), rotated=True),
-        Format("sym_int4", 4, tuple(range(-8, 8)), (-8,)),
-        Format("asym_int4", 4, tuple(range(16)), (15,), has_minimum=True),
-        Format("nf4", 4, _NF4_LEVELS, (127,)),
-        Format("sym_int8", 8, tuple(range(-128, 128)), (127,)),
+        _rotated("int4", _GAUSSIAN_4, 0.9, 1.1),
+        _rotated("int3", _GAUSSIAN_3, 0.92, 1.4),
+        _rotated("int5", _signed(5), 0.92, 1.08),
+        _rotated("int6", _signed(6), 0.92, 1.02),
+        Format("sym_int4", 4, _signed(4), (-8,)),
+        Format("asym_int4", 4, _unsigned(4), (15,), Minimum.PLAIN),
+        Format("nf4", 4, _NF4, (127,)),
+        Format("sym_int8", 8, _signed(8), (127,)),
     )
+}
+
+# These hold other programs' weights exactly.
+_FOREIGN = (
+    Format("q4_0", 4, _signed(4), parts=2),
+    Format("q4_1", 4, _unsigned(4), minimum=Minimum.PLAIN, parts=2),
+    Format("q5_0", 5, _signed(5), parts=2),
+    Format("q5_1", 5, _unsigned(5), minimum=Minimum.PLAIN, parts=2),
+    Format("q8_0", 8, _signed(8), parts=2),
+    Format("q4_k", 4, _unsigned(4), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
+    Format("q5_k", 5, _unsigned(5), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
+    Format("q6_k", 6, _signed(6), parts=4, scale_type=ScaleType.BYTE),
+    Format("iq4_nl", 4, _IQ4, parts=2),
+    Format("iq4_xs", 4, _IQ4, parts=2, scale_type=ScaleType.BYTE),
+    Format("mxfp4", 4, _E2M1_DOUBLED, parts=2),
+    Format("nvfp4", 4, _E2M1_DOUBLED, parts=4),
+    # With zero points, as GPTQ and AWQ have them, per 64 or 32 weights.
+    Format("zero_int4", 4, _signed(4), minimum=Minimum.IN_STEPS),
+    Format("zero_int4_32", 4, _signed(4), minimum=Minimum.IN_STEPS, parts=2),
+    Format("zero_int8", 8, _signed(8), minimum=Minimum.IN_STEPS),
+    Format("zero_int8_32", 8, _signed(8), minimum=Minimum.IN_STEPS, parts=2),
+)
+
+# What a checkpoint can hold. Scales that float16 would round are kept in float32.
+STORED_FORMATS = {
+    variant.name: variant
+    for format in (*FORMATS.values(), *_FOREIGN)
+    for variant in (format, format.with_float_scales())
+    if variant is format or not (format.rotated or format.scale_type == ScaleType.BYTE)
 }
 
 

@@ -115,7 +115,7 @@ class FusedStepper:
         # Taken once for the whole feed, as transformers does.
         rotary = self._rotary(positions, tokens)
         assert self._plan.whole_stack is not None
-        for start, end in chunk_bounds(tokens):
+        for start, end in chunk_bounds(tokens, self._plan.whole_stack.chunk_tokens):
             call = PackedCall(
                 layers[0], None if mask is None else mask[:, : past + end], end - start
             )

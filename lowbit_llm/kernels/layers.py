@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 
 from . import structs
+from .experts import check_experts
 from .library import call, float_pointer
 from .pages import Pages, PageShape
 
 # Tokens per pass over the weights: enough to pay for unpacking them, few enough to stay in cache.
 CHUNK_TOKENS = 192
+# Each expert gets only a few of a chunk's tokens.
+_MIXTURE_CHUNK_TOKENS = 512
 # Longer chunks return to Python after every layer, so that Ctrl-C is seen.
 _TOKENS_PER_WHOLE_STACK_CALL = 4
 
@@ -36,15 +39,30 @@ def check_layer(layer: structs.Layer, hidden_size: int) -> None:
         == attended + 2 * attention.kv_heads * attention.head_size
         and sum(matrix.rows for matrix in gate_up) == 2 * layer.down.columns
         and layer.attention_output.columns == attended
-        and layer.attention_output.rows == layer.down.rows == hidden_size
+        and layer.attention_output.rows == hidden_size
+        and (layer.experts.hidden_size if layer.router.weight else layer.down.rows) == hidden_size
     )
     if not fits:
         raise ValueError("its projections do not have the sizes that the config gives")
+    if layer.router.weight:
+        check_experts(layer.experts)
 
 
-def chunk_bounds(tokens: int) -> list[tuple[int, int]]:
+def layer_sizes(layer: structs.Layer) -> tuple[int, ...]:
+    """Layers that agree in these can run in one call."""
+    experts = layer.experts
+    return (
+        layer.attention.heads,
+        layer.down.columns,
+        experts.count,
+        experts.per_token,
+        experts.down.columns,
+    )
+
+
+def chunk_bounds(tokens: int, most: int = CHUNK_TOKENS) -> list[tuple[int, int]]:
     """Nearly equal chunks, since a short last one would read all weights for little."""
-    count = -(-tokens // CHUNK_TOKENS)
+    count = -(-tokens // most)
     return [(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
@@ -54,10 +72,11 @@ class LayerStack:
     def __init__(self, layers: Sequence[structs.Layer], hidden_size: int, shape: PageShape) -> None:
         for layer in layers:
             check_layer(layer, hidden_size)
-        if len({(layer.down.columns, layer.attention.heads) for layer in layers}) != 1:
+        if len(set(map(layer_sizes, layers))) != 1:
             raise ValueError("its layers differ in size")
         self._layers = (structs.Layer * len(layers))(*layers)
         self._hidden_size, self._shape = hidden_size, shape
+        self.chunk_tokens = _MIXTURE_CHUNK_TOKENS if layers[0].router.weight else CHUNK_TOKENS
         self._rotary_count = 1 + max(layer.rotary_table for layer in layers)
 
     def run(
@@ -79,7 +98,7 @@ class LayerStack:
             size = min(cos.shape[-1] // 2 * 2, self._shape.head_size)
             float_pointer(cos, tokens, size)
             float_pointer(sin, tokens, size)
-        for start, end in chunk_bounds(tokens):
+        for start, end in chunk_bounds(tokens, self.chunk_tokens):
             wanted = -1
             if finished is not None and len(spans) == 1:
                 wanted = min(end - start, max(0, end - (tokens - finished)))

@@ -18,13 +18,14 @@ _SEQUENCES = POINTER(structs.Sequence)
 
 # Arguments after the instruction set and the thread count.
 _SIGNATURES: dict[str, list[Any]] = {
-    "lowbit_quantize": [_MATRIX, POINTER(structs.ScaleSearch), c_void_p, c_int64, c_int64],
+    "lowbit_quantize": [_MATRIX, POINTER(structs.Rounding), c_void_p, c_int64, c_int64],
     "lowbit_decode_rows": [_MATRIX, c_void_p, c_int64, c_void_p],
     "lowbit_linear": [_MATRIX, c_void_p, c_int64, c_void_p],
     "lowbit_float_linear": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p],
     "lowbit_rms_norm": [POINTER(structs.Norm), c_int64, c_void_p, c_int64, c_void_p],
     "lowbit_append": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
     "lowbit_attend": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
+    "lowbit_run_experts": [POINTER(structs.Experts), c_void_p, c_int64, *[c_void_p] * 3],
     "lowbit_run_layers": [POINTER(structs.Layer), c_int64, POINTER(structs.Batch)],
     "lowbit_read_memory": [c_void_p, c_int64],
     "lowbit_multiply_peak": [c_int64, POINTER(c_int64)],

@@ -10,7 +10,11 @@ from .library import call, empty_floats, float_pointer
 
 
 def quantize_rows(
-    matrix: structs.Matrix, targets: Sequence[float], source: torch.Tensor, first_row: int
+    matrix: structs.Matrix,
+    targets: Sequence[float],
+    source: torch.Tensor,
+    first_row: int,
+    feedback: torch.Tensor | None = None,
 ) -> None:
     """Packs `source` into the rows from `first_row`: whole panels, or all that remain."""
     end = first_row + len(source)
@@ -21,9 +25,15 @@ def quantize_rows(
         or not 0 <= first_row <= end <= matrix.rows
     ):
         raise ValueError(f"rows {first_row} to {end} are not whole panels of {matrix.rows} rows")
-    search = structs.ScaleSearch((ctypes.c_float * len(targets))(*targets), len(targets))
+    rounding = structs.Rounding((ctypes.c_float * len(targets))(*targets), len(targets))
+    if not targets or (feedback is not None and len(targets) % 4):
+        raise ValueError("weights cannot be rounded to this format in this way")
+    if feedback is not None:
+        columns = matrix.columns + -matrix.columns % structs.GROUP_SIZE
+        rounding.feedback_stride = max(columns, feedback.shape[-1])
+        rounding.feedback = float_pointer(feedback, columns, rounding.feedback_stride)
     pointer = float_pointer(source, len(source), matrix.columns)
-    call("lowbit_quantize", matrix, search, pointer, first_row, len(source))
+    call("lowbit_quantize", matrix, rounding, pointer, first_row, len(source))
 
 
 def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,13 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 _LIBC = ctypes.CDLL(None)
+_WORTH_RELEASING = 1 << 14
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
@@ -39,8 +41,21 @@ def is_file_backed(tensor: torch.Tensor) -> bool:
 
 def evict(tensor: torch.Tensor) -> None:
     """Drops a file-backed tensor from resident memory. A later read gives the file's values."""
+    if tensor.dim() >= 2 and tensor.mT.is_contiguous():
+        tensor = tensor.mT
     if sys.platform == "linux" and tensor.is_contiguous():
         _advise(tensor, mmap.MADV_DONTNEED)
+
+
+def releaser(*tensors: torch.Tensor) -> Callable[[], None]:
+    """A function that evicts those of these unmodified tensors that are views of a file."""
+
+    def release() -> None:
+        for tensor in tensors:
+            if tensor.nbytes >= _WORTH_RELEASING and is_file_backed(tensor):
+                evict(tensor)
+
+    return release
 
 
 def return_freed_memory() -> None:

@@ -1,18 +1,33 @@
 """The structs and constants of csrc/api.h, which documents their fields."""
 
 from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_int64, c_void_p
+from enum import IntEnum
 
 GROUP_SIZE = 64
+GROUPS_PER_FACTOR = 4
 PANEL_ROWS = 16
 PAGE_TOKENS = 64
 MAX_HEAD_SIZE = 256
-ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+
+
+class ScaleType(IntEnum):
+    HALF, FLOAT, BYTE = range(3)
+
+
+class Minimum(IntEnum):
+    NONE, PLAIN, IN_STEPS = range(3)
+
+
+class Activation(IntEnum):
+    SILU, GELU_TANH, CLAMPED_SWISH = range(3)
 
 
 class Format(Structure):
     _fields_ = [
         ("bits", c_int32),
-        ("has_minimum", c_int32),
+        ("parts", c_int32),
+        ("scale_type", c_int32),
+        ("minimum", c_int32),
         ("rotated", c_int32),
         ("level_bound", c_int32),
         ("levels", c_int8 * 16),
@@ -25,13 +40,19 @@ class Matrix(Structure):
         ("rows", c_int64),
         ("columns", c_int64),
         ("input_scale", c_void_p),
+        ("input_order", c_void_p),
         ("panels", c_void_p),
         ("bias", c_void_p),
     ]
 
 
-class ScaleSearch(Structure):
-    _fields_ = [("targets", POINTER(c_float)), ("target_count", c_int64)]
+class Rounding(Structure):
+    _fields_ = [
+        ("targets", POINTER(c_float)),
+        ("target_count", c_int64),
+        ("feedback", c_void_p),
+        ("feedback_stride", c_int64),
+    ]
 
 
 class Norm(Structure):
@@ -55,6 +76,21 @@ class Sequence(Structure):
     _fields_ = [("pages", POINTER(c_void_p)), ("past", c_int64), ("tokens", c_int64)]
 
 
+class Experts(Structure):
+    _fields_ = [
+        ("gate_up", Matrix),
+        ("down", Matrix),
+        ("count", c_int32),
+        ("per_token", c_int32),
+        ("hidden_size", c_int32),
+        ("activation", c_int32),
+    ]
+
+
+class Router(Structure):
+    _fields_ = [("weight", c_void_p), ("renormalize", c_int32)]
+
+
 class Layer(Structure):
     _fields_ = [
         ("attention_norm", Norm),
@@ -73,6 +109,8 @@ class Layer(Structure):
         ("rotary_table", c_int32),
         ("rotary_interleaved", c_int32),
         ("activation", c_int32),
+        ("router", Router),
+        ("experts", Experts),
     ]
 
 

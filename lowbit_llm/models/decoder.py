@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import logging
 
 from ..kernels.layers import Rotary
@@ -92,6 +92,8 @@ class FusedDecoder(nn.Module):
         config = self.config
         if options.get("output_attentions", config.output_attentions):
             return "attention weights were asked for"
+        if options.get("output_router_logits", getattr(config, "output_router_logits", False)):
+            return "router logits were asked for"
         if config._attn_implementation not in _EXACT_ATTENTION:
             return f"attn_implementation is {config._attn_implementation!r}"
         if options.get("is_causal", getattr(config, "is_causal", None)) is False:
@@ -164,7 +166,9 @@ class FusedDecoder(nn.Module):
             hidden = call.run(
                 plan.whole_stack, pages.layers, hidden, self.rotary_tables(position_ids)
             )
-            output = BaseModelOutputWithPast(self.norm(hidden), pages if keeps_cache else None)
+            is_mixture = self._lowbit_family.renormalizes is not None
+            kind = MoeModelOutputWithPast if is_mixture else BaseModelOutputWithPast
+            output = kind(self.norm(hidden), pages if keeps_cache else None)
             as_dict = kwargs.get("return_dict", self.config.return_dict)
             return output.to_tuple() if as_dict is False else output
 

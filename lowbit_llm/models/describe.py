@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..kernels import structs
@@ -10,17 +9,12 @@ from ..kernels.attention import describe_attention
 from ..kernels.layers import check_layer
 from ..kernels.library import float_pointer
 from ..kernels.pages import PageShape
+from ..nn.activations import native_activation
+from ..nn.experts import LowBitExperts
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitLinear
 from ..nn.same_bits import norm_epsilon
 from .family import Family
-
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -35,9 +29,9 @@ def rotary_kinds(config: Any, family: Family) -> list[str | None]:
 
 def describe_layer(
     layer: nn.Module, index: int, config: Any, family: Family, shape: PageShape
-) -> tuple[structs.Layer, list[torch.Tensor]]:
+) -> tuple[structs.Layer, list[Any]]:
     """The struct, and the tensors that it points to. ValueError says why there is none."""
-    tensors: list[torch.Tensor] = []
+    tensors: list[Any] = []
 
     def part(path: str) -> Any:
         try:
@@ -50,7 +44,7 @@ def describe_layer(
         if not isinstance(linear, LowBitLinear):
             raise ValueError(f"its {path} is not low-bit")
         weight, bias = linear.parsed()[0], linear._parameters["bias"]
-        tensors.extend([weight.data] if bias is None else [weight.data, bias.detach()])
+        tensors.extend([weight] if bias is None else [weight, bias.detach()])
         return weight.to_struct(bias)
 
     def norm(path: str | None, width: int) -> structs.Norm:
@@ -63,13 +57,26 @@ def describe_layer(
         pointer = float_pointer(module.weight, width)
         return structs.Norm(pointer, norm_epsilon(module), family.norm_weight_offset)
 
+    def feed_forward() -> dict[str, Any]:
+        if family.renormalizes is None or family.experts not in dict(layer.named_modules()):
+            return {
+                "gate_up": tuple(map(matrix, family.gate_up)),
+                "gate_up_count": len(family.gate_up),
+                "down": matrix(family.down),
+                "activation": native_activation(part(family.activation)),
+            }
+        router, module = part(family.router), part(family.experts)
+        if not isinstance(module, LowBitExperts):
+            raise ValueError(f"its {family.experts} are not low-bit")
+        experts, pointed_to = module.describe(router.top_k)
+        tensors.extend([pointed_to, router.weight.detach()])
+        pointer = float_pointer(router.weight, experts.count, config.hidden_size)
+        return {"router": structs.Router(pointer, family.renormalizes(router)), "experts": experts}
+
     for path, module in layer.named_modules():
         if not is_stock(module) or "forward" in vars(module):
             raise ValueError(f"its {path or 'forward'} has been replaced or wrapped")
     attention, hidden_size = part("self_attn"), config.hidden_size
-    activation = type(part(family.activation)).__name__
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"its activation, {activation}, has no native version")
     if not attention.is_causal:
         raise ValueError("its attention is not causal")
     soft_cap = getattr(config, family.attention_soft_cap) if family.attention_soft_cap else None
@@ -84,10 +91,7 @@ def describe_layer(
         mlp_output_norm=norm(family.mlp_output_norm, hidden_size),
         qkv=tuple(map(matrix, family.qkv)),
         attention_output=matrix(family.attention_output),
-        gate_up=tuple(map(matrix, family.gate_up)),
-        down=matrix(family.down),
         qkv_count=len(family.qkv),
-        gate_up_count=len(family.gate_up),
         attention=describe_attention(
             shape,
             index,
@@ -100,7 +104,7 @@ def describe_layer(
         if family.uses_rotary(attention)
         else -1,
         rotary_interleaved=family.rotary_interleaved,
-        activation=structs.ACTIVATIONS[_ACTIVATIONS[activation]],
+        **feed_forward(),
     )
     check_layer(described, hidden_size)
     return described, tensors

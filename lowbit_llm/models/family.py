@@ -18,7 +18,7 @@ def window_of_layer(attention: nn.Module) -> int | None:
     return vars(attention)["sliding_window"]  # type: ignore[no-any-return]
 
 
-def always(attention: nn.Module) -> bool:
+def always(module: nn.Module) -> bool:
     return True
 
 
@@ -32,6 +32,12 @@ class Family:
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     activation: str = "mlp.act_fn"
+
+    # For layers that have experts in place of that MLP. The router takes the top of a softmax, and
+    # `renormalizes` is asked of it; None means that the family has no such layers.
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    renormalizes: Callable[[nn.Module], bool] | None = None
 
     # RMS norms. The output norms apply before the residual is added.
     attention_norm: str = "input_layernorm"

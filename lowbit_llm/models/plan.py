@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ..kernels.layers import LayerStack
+from ..kernels.layers import LayerStack, layer_sizes
 from ..kernels.pages import PageShape
-from ..nn.packed_module import PackedModule
 from .describe import describe_layer
 from .family import Family
 
@@ -43,13 +42,7 @@ class _Watch:
         self._tensors = list(root.parameters())
         self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
         # Loading other bytes into a packed weight can change its format.
-        self._packed = [
-            parameter
-            for module in root.modules()
-            if isinstance(module, PackedModule)
-            and (parameter := module._parameters["weight"]) is not None
-            and not parameter.is_inference()
-        ]
+        self._packed = [t for t in self._tensors if t.dtype == torch.int8 and not t.is_inference()]
         self._versions = list(map(_version_of, self._packed))
 
     def is_unchanged(self) -> bool:
@@ -75,7 +68,7 @@ class DecoderPlan:
 
         self.stacks: list[LayerStack | None] = []  # one layer each
         self.reasons: list[str | None] = []
-        self._kept_alive: list[torch.Tensor] = []
+        self._kept_alive: list[Any] = []
         described = []
         for index, layer in enumerate(self.layers):
             try:
@@ -89,7 +82,7 @@ class DecoderPlan:
                 self.stacks.append(LayerStack([struct], config.hidden_size, self.page_shape))
                 self.reasons.append(None)
         self.whole_stack: LayerStack | None = None
-        if not any(self.reasons) and len({layer.down.columns for layer in described}) == 1:
+        if not any(self.reasons) and len(set(map(layer_sizes, described))) == 1:
             self.whole_stack = LayerStack(described, config.hidden_size, self.page_shape)
 
         self._parts = [list(layer.modules())[1:] for layer in self.layers]

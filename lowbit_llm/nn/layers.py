@@ -1,5 +1,7 @@
 """Linear, GPT-2's Conv1D and Embedding over packed weights."""
 
+from typing import cast
+
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -10,8 +12,11 @@ from .packed_module import PackedModule, packed_linear
 
 
 class _PackedProjection(PackedModule):
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return packed_linear(inputs, *self.parsed(), self._parameters.get("bias"))
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return packed_linear(input, *self.parsed(), self._parameters.get("bias"))
+        return self.multiply(input)
 
 
 class LowBitLinear(_PackedProjection):
@@ -66,7 +71,7 @@ PACKABLE: tuple[type[nn.Module], ...] = tuple(_KINDS)
 
 def float_matrix(module: nn.Module) -> torch.Tensor:
     """A packable module's float weight as [outputs, inputs]."""
-    weight = module.get_parameter("weight").detach()
+    weight = cast(torch.Tensor, module._parameters["weight"]).detach()
     return weight.T if isinstance(module, Conv1D) else weight
 
 

@@ -84,7 +84,21 @@ class WeightView(LazyTensor):
 _views: weakref.WeakValueDictionary[int, WeightView] = weakref.WeakValueDictionary()
 
 
-class PackedModule(nn.Module):
+class HoldsPacked(nn.Module):
+    def packed_weights(self) -> dict[str, PackedWeight]:
+        """By the names of their parameters."""
+        raise NotImplementedError
+
+    def unpacked(self, name: str) -> torch.Tensor:
+        """The float32 tensor that the stock module would have."""
+        raise NotImplementedError
+
+
+def is_low_bit(model: nn.Module) -> bool:
+    return any(isinstance(module, HoldsPacked) for module in model.modules())
+
+
+class PackedModule(HoldsPacked):
     stores_transposed = False
 
     _lowbit_parsed: Transient
@@ -109,6 +123,12 @@ class PackedModule(nn.Module):
                 )
             known = self._lowbit_parsed.value = identity, (weight, weight.to_struct())
         return known[1]
+
+    def packed_weights(self) -> dict[str, PackedWeight]:
+        return {"weight": self.parsed()[0]}
+
+    def unpacked(self, name: str) -> torch.Tensor:
+        return self.weight.materialize()
 
     @property
     def weight(self) -> WeightView:

@@ -50,24 +50,35 @@ def _text_ids(tokenizer: Any) -> list[int]:
     return list(tokenizer(text=f"{_QUESTION}\n\n{_ANSWER}")["input_ids"])
 
 
-def calibration_inputs(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
-    """Arguments for one forward call. Without a tokenizer, they are seeded random token ids.
+def own_window(model: Any, wanted: int) -> int:
+    """`wanted` tokens, or as many as the model takes. RoBERTa's first two positions are reserved."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return min(wanted, positions - 2) if positions > 2 else wanted
+
+
+def built_in_ids(model: Any, tokenizer: Any) -> torch.Tensor:
+    """Without a tokenizer, they are seeded random token ids.
 
     Those still reveal the channels that are large for every token, and those of the first token.
     """
-    config = model.config.get_text_config()
+    if tokenizer is not None:
+        return torch.tensor(_text_ids(tokenizer)[: own_window(model, _MOST_TOKENS)])
+    generator = torch.Generator().manual_seed(0)
     vocabulary = model.get_input_embeddings().num_embeddings
-    if tokenizer is None:
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(vocabulary, (_RANDOM_TOKENS,), generator=generator)
-        if isinstance(getattr(config, "bos_token_id", None), int):
-            ids[0] = config.bos_token_id
-    else:
-        ids = torch.tensor(_text_ids(tokenizer))
-    # RoBERTa's first two positions are reserved.
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    ids = ids[: min(_MOST_TOKENS, positions - 2) if positions > 2 else _MOST_TOKENS] % vocabulary
-    ids = ids[None, None] if type(model).__name__.endswith("ForMultipleChoice") else ids[None]
+    ids = torch.randint(vocabulary, (own_window(model, _RANDOM_TOKENS),), generator=generator)
+    if isinstance(start := getattr(model.config.get_text_config(), "bos_token_id", None), int):
+        ids[0] = start
+    return ids
+
+
+def call_inputs(model: Any, ids: torch.Tensor) -> dict[str, Any]:
+    """Arguments for one forward call on ids [windows, tokens]."""
+    ids = ids % model.get_input_embeddings().num_embeddings
+    inputs: dict[str, Any] = {
+        "input_ids": ids[None] if type(model).__name__.endswith("ForMultipleChoice") else ids
+    }
     if getattr(model.config, "is_encoder_decoder", False):
-        return {"input_ids": ids, "decoder_input_ids": ids}
-    return {"input_ids": ids}
+        inputs["decoder_input_ids"] = ids
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        inputs["use_cache"] = False
+    return inputs

@@ -1,8 +1,9 @@
 """The `quantization_config` of a low-bit model."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
+from accelerate.utils import convert_file_size_to_int
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -10,16 +11,35 @@ from ..formats import find_format
 from ..formats.packed import VERSION
 
 METHOD = "lowbit_llm"
+Quality = Literal["default", "best"]
+
+
+def _budget_bytes(budget: int | float | str | None) -> int | None:
+    try:
+        size = convert_file_size_to_int(budget.strip()) if isinstance(budget, str) else budget
+        if size is None or (not isinstance(size, bool) and size >= 1):
+            return None if size is None else int(size)
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise ValueError(f'memory_budget must be bytes or a size such as "5 GB", not {budget!r}.')
 
 
 @register_quantization_config(METHOD)
 class LowBitConfig(QuantizationConfigMixin):
-    """What was asked for. Each packed weight names its own format."""
+    """What was asked for. Each packed weight names its own format.
+
+    `format` is None if the checkpoint's own rounding was kept and nothing else was rounded.
+    `calibration` gives the source, length and digest of the text, but never the text itself.
+    """
 
     def __init__(
         self,
-        format: str = "int4",
+        format: str | None = "int4",
         modules_to_not_convert: Iterable[str] | None = None,
+        layer_formats: Mapping[str, str] | None = None,
+        memory_budget: int | str | None = None,
+        quality: Quality = "default",
+        calibration: dict[str, Any] | None = None,
         version: int = VERSION,
         quant_method: str = METHOD,
     ) -> None:
@@ -27,10 +47,25 @@ class LowBitConfig(QuantizationConfigMixin):
         names = [names] if isinstance(names, str) else list(names)
         if not all(isinstance(name, str) and name for name in names):
             raise ValueError(f"modules_to_not_convert must list parts of module names: {names!r}")
+        patterns = layer_formats or {}
+        if not isinstance(patterns, Mapping) or not all(isinstance(p, str) and p for p in patterns):
+            raise ValueError('layer_formats must map name patterns to formats: {"v_proj": "int6"}.')
+        if quality not in ("default", "best"):
+            raise ValueError(f'quality must be "default" or "best", not {quality!r}.')
         self.quant_method = quant_method
         self.version = version
-        self.format = find_format(format).name
+        self.format = None if format is None else find_format(format).name
         self.modules_to_not_convert = names
+        self.layer_formats = {pattern: find_format(name).name for pattern, name in patterns.items()}
+        self.memory_budget = _budget_bytes(memory_budget)
+        self.quality = quality
+        self.calibration = calibration
+        if quality == "best" or self.memory_budget:
+            self.require_calibrated_format('quality="best" and memory_budget need')
+
+    def require_calibrated_format(self, needers: str) -> None:
+        if self.format is None or not find_format(self.format).rotated:
+            raise ValueError(f"{needers} int3, int4, int5 or int6, not {self.format}.")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,126 +1,206 @@
-"""Converts a model in one pass: each weight is packed when the calibration text first reaches it.
+"""Converts a loaded model: what is kept as it was rounded, on what text, and within what size."""
 
-So only the layer at hand is ever resident in float, and later layers see the inputs that they will
-really get.
-"""
-
+import copy
+import hashlib
+import statistics
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import logging
 
+from ..formats import FORMATS
+from ..formats.rounded import repack
+from ..kernels.library import NotFiniteError
 from ..kernels.memory import return_freed_memory
-from ..nn.layers import float_matrix, install_packed
-from .calibration import calibration_inputs, takes_text
-from .rounding import choose_input_scale, pack
-from .selection import Weight, promoted
+from ..models.patch import fuse, unfuse
+from ..nn.sources import Source
+from .budget import fit_formats, least_bytes, measure_sensitivity
+from .calibration import built_in_ids, call_inputs, own_window, takes_text
+from .config import LowBitConfig
+from .one_pass import OnePass
+from .own_text import write_windows
+from .rounding import not_finite_error, require_finite
+from .selection import select_weights
+from .texts import Document, to_windows
+from .weight import Weight
 
-# A few layers get a token, usually the first, whose input is this many times the usual energy. What
-# they write steers attention in all later layers, so they are worth 6 bits.
-_SPIKE_RATIO = 100.0
+_WINDOW_TOKENS = 512
+# Channel sizes show in a few tokens. Their correlations need several times a layer's width.
+_TOKENS = {"default": 2048, "best": 16384}
+_SENSITIVITY_WINDOWS, _SENSITIVITY_TOKENS = 12, 192
+# Decoding slows in proportion to the bytes.
+_BEST_GROWTH = 1.04
 
 
-class _Conversion:
-    def __init__(self, weights: list[Weight], owns_sources: bool, progress: Any) -> None:
-        self.pending = {module: weight for weight in weights for module in weight.modules}
-        self.siblings = defaultdict[str, list[Weight]](list)
-        for weight in weights:
-            self.siblings[weight.input_name].append(weight)
-        self.owns_sources, self.progress = owns_sources, progress
-        self.is_packing = False
-
-    def convert(self, weight: Weight, inputs: torch.Tensor | None) -> None:
-        """Packs the weight and its siblings. `inputs` is [tokens, columns], if any were seen."""
-        self.is_packing = True
-        input_power, spikes = None, False
-        if inputs is not None and inputs.isfinite().all() and inputs.any():
-            squares = inputs.float().square()
-            input_power, energy = squares.mean(0), squares.sum(1)
-            spikes = bool(energy.max() > _SPIKE_RATIO * energy.median())
-        siblings = self.siblings[weight.input_name]
-        matrices = [float_matrix(sibling.modules[0]) for sibling in siblings]
-        input_scale = choose_input_scale(matrices, weight.format, input_power)
-        for sibling, matrix in zip(siblings, matrices, strict=True):
-            format = promoted(sibling.format) if spikes else sibling.format
-            packed = pack(matrix, format, input_scale, sibling.name, self.owns_sources)
-            parameter = nn.Parameter(packed.data, requires_grad=False)
-            for module in sibling.modules:
-                install_packed(module, parameter)
-                del self.pending[module]
-            self.progress.update()
-        self.is_packing = False
-
-    def first_forward(
-        self, module: nn.Module, inputs: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Stands in for a module's forward during calibration."""
-        if module in self.pending and not isinstance(module, nn.Embedding):
-            self.convert(self.pending[module], inputs.reshape(-1, inputs.shape[-1]))
-        output = type(module).forward(module, inputs, *args, **kwargs)
-        # An embedding waits, in its checkpoint's dtype, for the head that may be tied to it.
-        return output.float() if isinstance(module, nn.Embedding) else output
-
-    @contextmanager
-    def intercepting(self, model: nn.Module) -> Iterator[None]:
-        modules = [module for module in self.pending if "forward" not in vars(module)]
-        modes = {module: module.training for module in model.modules()}
-        for module in modules:
-            module.forward = partial(self.first_forward, module)
-        model.eval()
-        try:
-            yield
-        finally:
-            for module in modules:
-                del module.forward
-            for module, training in modes.items():
-                module.training = training
-
-    def calibrate(self, model: nn.Module, tokenizer: Any) -> None:
-        try:
-            with self.intercepting(model):
-                model(**calibration_inputs(model, tokenizer))
-        except Exception as error:
-            if self.is_packing:
-                raise
-            warnings.warn(
-                f"Calibration stopped ({type(error).__name__}: {error}). The remaining weights "
-                "are rounded without it, which loses more quality.",
-                stacklevel=2,
-            )
+def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:
+    """Packs what the checkpoint has rounded already. Returns the weights that are left to round."""
+    left, mixed = [], []
+    for weight in weights:
+        if matrices := weight.rounded_already():
+            try:
+                weight.install(repack(matrices))
+            except NotFiniteError:
+                raise not_finite_error(weight.name) from None
+        elif any(isinstance(piece, Source) for piece in weight.pieces()[0]):
+            weight.format, weight.is_pinned = FORMATS["sym_int8"], True
+            mixed.append(weight)
+        elif config.format is not None:
+            left.append(weight)
+    if mixed:
+        warnings.warn(
+            f"{len(mixed)} weights, such as {mixed[0].name}, have no exact low-bit form here. They "
+            "are rounded to sym_int8, which changes them by about 0.6%.",
+            stacklevel=2,
+        )
+    return left + mixed
 
 
 def _make_rest_float32(model: nn.Module, weights: list[Weight], owns_sources: bool) -> None:
-    packed = {id(module._parameters["weight"]) for weight in weights for module in weight.modules}
-    for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) not in packed:
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            # Any view of the source file would keep all of it mapped.
-            tensor.data = tensor.data.to(dtype, copy=owns_sources)
+    later = {id(weight.parameter) for weight in weights}
+    read: dict[int, tuple[Source, nn.Parameter]] = {}
+    for module in model.modules():
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or id(tensor) in later or not tensor.is_floating_point():
+                continue
+            if isinstance(tensor, Source):
+                if id(tensor) not in read:
+                    read[id(tensor)] = (
+                        tensor,
+                        nn.Parameter(tensor.materialize(), requires_grad=False),
+                    )
+                setattr(module, name, read[id(tensor)][1])
+            else:
+                # Any view of the source file would keep all of it mapped.
+                tensor.data = tensor.data.to(torch.float32, copy=owns_sources)
+
+
+def _users_windows(
+    model: Any, tokenizer: Any, documents: dict[str, Document], most: int
+) -> torch.Tensor:
+    """[count, size]. The size is chosen so that hardly any of a short text is left over."""
+    if tokenizer is None:
+        raise ValueError("calibration needs a tokenizer, and none was found. Pass tokenizer=.")
+    windows = to_windows(documents, tokenizer, own_window(model, _WINDOW_TOKENS), most)
+    size = sum(map(len, windows)) // len(windows)
+    return torch.stack([w for w in to_windows(documents, tokenizer, size, most) if len(w) == size])
+
+
+def _draft_of(model: Any, weights: list[Weight], inputs: Any, owns_sources: bool) -> Any:
+    """A plain conversion beside the model, which keeps its float weights."""
+    shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    draft = copy.deepcopy(model, shared).eval()
+    twins = [
+        Weight(w.name, [shared[id(m)] for m in w.modules], w.format, w.input_name, w.is_pinned)
+        for w in weights
+    ]
+    OnePass(twins, owns_sources).run(draft, inputs)
+    return draft
+
+
+def _sensitivity(
+    model: Any, draft: Any, weights: list[Weight], ids: torch.Tensor | None
+) -> dict[Weight, float]:
+    rows = [] if ids is None else ids[:_SENSITIVITY_WINDOWS, :_SENSITIVITY_TOKENS].split(1)
+    costs = measure_sensitivity(draft, (call_inputs(model, row) for row in rows))
+    names = {module: name for name, module in model.named_modules()}
+    found = {
+        weight: float(sum(costs[names[module]] for module in weight.modules)) for weight in weights
+    }
+    # What the text does not reach, such as a vision tower, counts as a typical weight.
+    typical = statistics.median([cost for cost in found.values() if cost] or [1.0])
+    return {weight: cost or typical for weight, cost in found.items()}
+
+
+def _other_bytes(model: nn.Module, weights: list[Weight]) -> int:
+    later = {id(weight.parameter) for weight in weights}
+    return sum(parameter.nbytes for parameter in model.parameters() if id(parameter) not in later)
+
+
+def _calibration_ids(
+    model: Any, config: LowBitConfig, tokenizer: Any, documents: dict[str, Document] | None
+) -> torch.Tensor | None:
+    """The text that is known before the model has written any: [windows, tokens]."""
+    if not takes_text(model):
+        if documents is not None or config.quality == "best":
+            raise ValueError(
+                f'calibration and quality="best" need a model that reads text, and {type(model).__name__} does not.'
+            )
+        return None
+    if documents is not None:
+        config.require_calibrated_format("calibration needs")
+        return _users_windows(model, tokenizer, documents, _TOKENS[config.quality])
+    if config.quality == "best" and (tokenizer is None or not _can_write(model)):
+        raise ValueError(
+            'Here quality="best" needs a tokenizer and text. Pass tokenizer= and calibration=.'
+        )
+    if tokenizer is None:
+        warnings.warn(
+            "No tokenizer was found, so calibration runs on random tokens, which loses more "
+            "quality. Pass tokenizer=.",
+            stacklevel=3,
+        )
+    return built_in_ids(model, tokenizer)[None]
+
+
+def _can_write(model: Any) -> bool:
+    return hasattr(model, "generate") and not model.config.is_encoder_decoder
+
+
+def _with_own_text(draft: Any, tokenizer: Any, given: torch.Tensor | None) -> torch.Tensor:
+    """Fills the user's windows up with the model's own."""
+    size = own_window(draft, _WINDOW_TOKENS) if given is None else given.shape[1]
+    count = min(_TOKENS["best"] // size, 64) - (0 if given is None else len(given))
+    if given is not None and (count <= 0 or not _can_write(draft)):
+        return given
+    fuse(draft, int8_cache=False)
+    written = write_windows(draft, tokenizer, count, size)
+    unfuse(draft)
+    return written if given is None else torch.cat((given, written))
 
 
 @torch.no_grad()
 def convert_model(
-    model: nn.Module, weights: list[Weight], calibrated: bool, tokenizer: Any, owns_sources: bool
+    model: Any,
+    config: LowBitConfig,
+    tokenizer: Any,
+    documents: dict[str, Document] | None = None,
+    owns_sources: bool = False,
+    fresh: frozenset[str] = frozenset(),
 ) -> None:
-    """With `owns_sources`, the float weights are unmodified views of a file, or ours alone."""
+    """With `owns_sources`, the float weights are unmodified views of a file, or ours alone.
+
+    `fresh` names parameters that the checkpoint lacks. They stay in float, to be trained.
+    """
+    weights = [weight for weight in select_weights(model, config) if weight.name not in fresh]
+    weights = _keep_rounded(weights, config)
+    ids = None
+    if documents is not None or any(weight.format.rotated for weight in weights):
+        ids = _calibration_ids(model, config, tokenizer, documents)
     _make_rest_float32(model, weights, owns_sources)
-    with logging.tqdm(total=len(weights), desc="Converting to low bits") as progress:
-        conversion = _Conversion(weights, owns_sources, progress)
-        if calibrated and takes_text(model):
-            if tokenizer is None:
-                warnings.warn(
-                    "No tokenizer was found, so calibration runs on random tokens, which loses "
-                    "more quality. Pass tokenizer=.",
-                    stacklevel=2,
-                )
-            conversion.calibrate(model, tokenizer)
-        for weight in weights:
-            if weight.modules[0] in conversion.pending:
-                conversion.convert(weight, None)
+    # The others are checked as they are packed, so that they are read only once.
+    require_finite(model, skip={id(weight.parameter) for weight in weights})
+    others, is_best = _other_bytes(model, weights), config.quality == "best"
+    if config.memory_budget and config.memory_budget < others + least_bytes(weights):
+        raise ValueError(
+            f"A memory_budget of {config.memory_budget / 1e6:,.1f} MB is too small: in 3 bits this "
+            f"model needs {(others + least_bytes(weights)) / 1e6 + 0.05:,.1f} MB."
+        )
+    source = "built-in" if documents is None else "given"
+    if weights and (is_best or config.memory_budget):
+        draft = _draft_of(
+            model, weights, None if ids is None else call_inputs(model, ids[:4]), owns_sources
+        )
+        if is_best:
+            ids = _with_own_text(draft, tokenizer, None if documents is None else ids)
+            source = "written by the model" if documents is None else source
+        budget = config.memory_budget or int(_other_bytes(draft, []) * _BEST_GROWTH)
+        fit_formats(weights, _sensitivity(model, draft, weights, ids), budget - others)
+        del draft
+    if ids is not None:
+        digest = hashlib.sha256(ids.numpy().tobytes()).hexdigest()
+        config.calibration = {"text": source, "tokens": ids.numel(), "sha256": digest}
+    OnePass(weights, owns_sources, is_best).run(
+        model, None if ids is None else call_inputs(model, ids)
+    )
     return_freed_memory()

@@ -3,21 +3,23 @@
 import copy
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..nn.extend import restore
-from ..nn.packed_module import PackedModule
+from ..nn.packed_module import HoldsPacked
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def unpack_in_place(model: Any) -> None:
-    floats: dict[int, nn.Parameter] = {}  # tied modules stay tied
-    packed = [(m, m._parameters["weight"]) for m in model.modules() if isinstance(m, PackedModule)]
-    for module, parameter in packed:
-        if id(parameter) not in floats:
-            floats[id(parameter)] = nn.Parameter(module.weight.materialize())
-        module.weight = floats[id(parameter)]  # type: ignore[misc, assignment]
+    floats: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}  # tied modules stay tied
+    for module in [module for module in model.modules() if isinstance(module, HoldsPacked)]:
+        packed = {name: module._parameters[name] for name in module.packed_weights()}
+        for name, parameter in packed.items():
+            if id(parameter) not in floats:
+                floats[id(parameter)] = parameter, nn.Parameter(module.unpacked(name))  # type: ignore[assignment]
+        module._parameters.update({name: floats[id(each)][1] for name, each in packed.items()})
     for module in model.modules():
         restore(module)
         for name in ("is_quantized", "quantization_method", "hf_quantizer"):
@@ -32,7 +34,7 @@ def dequantize(model: Model) -> Model:
 
     It computes with transformers' own code, so it shows what rounding the weights alone does.
     """
-    packed = [m._parameters["weight"] for m in model.modules() if isinstance(m, PackedModule)]
+    packed = [parameter for parameter in model.parameters() if parameter.dtype == torch.int8]
     stock = copy.deepcopy(model, {id(parameter): parameter for parameter in packed})
     unpack_in_place(stock)
     return stock

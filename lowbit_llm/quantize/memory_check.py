@@ -1,13 +1,11 @@
 """Refuses a model that cannot fit before any of it is read."""
 
-import math
 from pathlib import Path
 
 import psutil
 from torch import nn
 
-from ..formats import packed_shape
-from .selection import Weight
+from .weight import Weight
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -19,9 +17,9 @@ def available_bytes() -> int:
 
 
 def converted_bytes(model: nn.Module, weights: list[Weight]) -> int:
-    packed = {id(module._parameters["weight"]) for weight in weights for module in weight.modules}
+    packed = {id(module._parameters[w.attribute]) for w in weights for module in w.modules}
     floats = sum(4 * tensor.numel() for tensor in model.parameters() if id(tensor) not in packed)
-    return floats + sum(math.prod(packed_shape(w.format, *w.shape)) for w in weights)
+    return floats + sum(weight.packed_bytes(weight.format) for weight in weights)
 
 
 def require_memory(name: str, needed: int) -> None:

@@ -6,31 +6,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer
 
-from ..formats import FORMATS
+from ..checkpoints.files import read_tensors
+from ..nn.experts import install_packed_stack, stack_names, stack_shape
 from ..nn.layers import PACKABLE, install_packed
 from .conversion import convert_model
+from .lazy_experts import keep_experts_apart
 from .memory_check import converted_bytes, require_memory
 from .rounding import require_finite
 from .selection import select_weights
+from .texts import Document
 
-
-def read_tensors(files: list[str], device: str) -> dict[str, torch.Tensor]:
-    """Maps the files or, on the meta device, reads their shapes.
-
-    transformers' own errors would not name a damaged file.
-    """
-    tensors = {}
-    for file in files:
-        try:
-            tensors.update(load_state_dict(file, map_location=device))
-        except Exception as error:
-            raise OSError(
-                f"{file} is truncated or damaged ({error}). Download or save the model again."
-            ) from error
-    return tensors
+# Set on the config that goes with such a state dict.
+READ_BY_US = "_lowbit_read_by_us"
 
 
 def _was_loaded(parameter: torch.Tensor) -> bool:
@@ -45,6 +34,7 @@ class LowBitQuantizer(HfQuantizer):
 
     is_trainable = True
     source_dtype = torch.float32
+    converted_here = False
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -64,22 +54,33 @@ class LowBitQuantizer(HfQuantizer):
     def param_needs_quantization(self, model: nn.Module, param_name: str, **kwargs: Any) -> bool:
         """In a packed checkpoint this only waives transformers' shape check, for ours."""
         owner, _, attribute = param_name.rpartition(".")
-        packable = attribute == "weight" and isinstance(model.get_submodule(owner), PACKABLE)
+        module = model.get_submodule(owner)
+        packable = attribute in (
+            ("weight",) if isinstance(module, PACKABLE) else stack_names(module)
+        )
         return bool(self.pre_quantized) and packable
+
+    def update_weight_conversions(self, conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return conversions if self.pre_quantized else list(map(keep_experts_apart, conversions))
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = checkpoint_files or []
         self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
-        # A state dict is its caller's, unless the model's own loader read it.
-        self.owns_sources = bool(files) or getattr(model, "reads_own_checkpoint", False)
+        # A state dict is its caller's, unless one of our readers made it.
+        self.owns_sources = bool(files) or vars(model.config).pop(READ_BY_US, False)
         stored_by_name = read_tensors(files, "meta")
         stored = stored_by_name.values()
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
             require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
             self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
+            self.stack_shapes = {
+                (module, name): stack_shape(module, name)
+                for module in model.modules()
+                for name in stack_names(module)
+            }
             self.shapes = {
                 name: p.shape for name, p in model.named_parameters(remove_duplicate=False)
             }
@@ -94,9 +95,12 @@ class LowBitQuantizer(HfQuantizer):
         dtype = sizes.most_common(1)[0][0] if sizes else self.source_dtype
         for weight in weights:
             for module in weight.modules:
-                module.weight.data = module.weight.data.to(dtype)  # type: ignore[union-attr]
+                parameter = module.get_parameter(weight.attribute)
+                parameter.data = parameter.data.to(dtype)
 
-    def finish_loading(self, model: Any, tokenizer: Any) -> None:
+    def finish_loading(
+        self, model: Any, tokenizer: Any, documents: dict[str, Document] | None
+    ) -> None:
         # A saved checkpoint has the model's own tensor names, whatever layout it came from.
         model._weight_conversions = []
         fresh = {name for name, parameter in model.named_parameters() if not _was_loaded(parameter)}
@@ -105,13 +109,8 @@ class LowBitQuantizer(HfQuantizer):
             self._install_packed(model)
             require_finite(model)
         else:
-            # A new task head stays in float, to be trained.
-            weights = select_weights(model, self.quantization_config)
-            weights = [weight for weight in weights if weight.name not in fresh]
-            # The others are checked as they are packed, so that they are read only once.
-            require_finite(model, skip={id(weight.modules[0].weight) for weight in weights})
-            calibrated = FORMATS[self.quantization_config.format].rotated
-            convert_model(model, weights, calibrated, tokenizer, self.owns_sources)
+            config, self.converted_here = self.quantization_config, True
+            convert_model(model, config, tokenizer, documents, self.owns_sources, frozenset(fresh))
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
 
@@ -145,14 +144,19 @@ class LowBitQuantizer(HfQuantizer):
     def _install_packed(self, model: nn.Module) -> None:
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             if parameter.dtype == torch.int8 and self.param_needs_quantization(model, name):
+                owner, _, attribute = name.rpartition(".")
+                module = model.get_submodule(owner)
                 try:
-                    install_packed(model.get_submodule(name.rpartition(".")[0]), parameter)
+                    if shape := self.stack_shapes.get((module, attribute)):
+                        install_packed_stack(module, attribute, parameter, shape)
+                    else:
+                        install_packed(module, parameter)
                 except ValueError as error:
                     raise self._mismatch(name, str(error)) from None
             elif parameter.shape != self.shapes[name]:
                 shapes = tuple(parameter.shape), tuple(self.shapes[name])
                 raise self._mismatch(name, "it has shape {} where {} is needed".format(*shapes))
-        del self.shapes
+        del self.shapes, self.stack_shapes
 
     def _mismatch(self, name: str, problem: str) -> ValueError:
         return ValueError(

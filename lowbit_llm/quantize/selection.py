@@ -1,44 +1,30 @@
 """Chooses which weights are packed, and in which format."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ..formats import FORMATS, Format
 from ..models.patch import find_decoders
-from ..nn.layers import PACKABLE, float_matrix
+from ..nn.experts import stack_names
+from ..nn.layers import PACKABLE
 from .config import LowBitConfig
+from .weight import Weight
 
 # A router's rounding would change which experts run.
 _ROUTER_NAMES = ("gate", "router")
 
 
-@dataclass(eq=False)
-class Weight:
-    """One matrix, with every module that is tied to it."""
-
-    name: str
-    modules: list[nn.Module]
-    format: Format
-    # The same for all weights that take the same input. They share an input scale, so that a fused
-    # layer rounds that input once.
-    input_name: str
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = float_matrix(self.modules[0]).shape
-        return rows, columns
-
-
 def vocabulary_format(format: Format) -> Format:
     """For embeddings and the output head, whose errors no later layer averages out."""
-    return FORMATS["int6"] if format.bits < 6 else format
+    return format if format.bits >= 6 else FORMATS["int5" if format.bits == 3 else "int6"]
 
 
 def promoted(format: Format) -> Format:
     """For the few weights that matter most. BigDL's formats are left as their names say."""
-    return FORMATS["int6"] if format.name == "int4" else format
+    return vocabulary_format(format) if format.rotated else format
 
 
 def _vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
@@ -77,6 +63,10 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
 
     def is_packable(name: str, module: nn.Module) -> bool:
         module_name, _, attribute = name.rpartition(".")
+        if any(part in module_name for part in config.modules_to_not_convert):
+            return False
+        if attribute in stack_names(module):
+            return all(module.get_parameter(each).dim() == 3 for each in stack_names(module))
         if attribute != "weight" or not isinstance(module, PACKABLE):
             return False
         weight = module._parameters["weight"]
@@ -92,21 +82,29 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
             module.num_embeddings < vocabulary or module.max_norm
         ):
             return False
-        return module_name.rpartition(".")[2] not in _ROUTER_NAMES and not any(
-            part in module_name for part in config.modules_to_not_convert
-        )
+        return module_name.rpartition(".")[2] not in _ROUTER_NAMES
 
-    format, weights = FORMATS[config.format], []
+    format, weights = FORMATS[config.format or "sym_int8"], []
+    unmatched = set(config.layer_formats)
     for owners in _owners_by_weight(model):
         modules = list(dict.fromkeys(owners.values()))
         packable = all(is_packable(name, module) for name, module in owners.items())
-        if packable and len({float_matrix(module).stride() for module in modules}) == 1:
+        if packable and len({isinstance(module, Conv1D) for module in modules}) == 1:
             by_token = any(
                 isinstance(module, nn.Embedding) or module in heads for module in modules
             )
-            chosen = vocabulary_format(format) if by_token else format
             name = next(iter(owners))
-            weights.append(Weight(name, modules, chosen, input_name=name))
+            weight = Weight(name, modules, vocabulary_format(format) if by_token else format, name)
+            for pattern, chosen in config.layer_formats.items():
+                if any(fnmatchcase(owner, f"*{pattern}*") for owner in owners):
+                    weight.format, weight.is_pinned = FORMATS[chosen], True
+                    unmatched.discard(pattern)
+            weights.append(weight)
+    if unmatched:
+        raise ValueError(
+            f"layer_formats has {min(unmatched)!r}, which matches no weight that is converted. "
+            "explain(model) lists the names."
+        )
     _apply_family_facts(model, weights)
     return weights
 
@@ -121,5 +119,9 @@ def _apply_family_facts(model: nn.Module, weights: list[Weight]) -> None:
                 for weight in siblings:
                     weight.input_name = names[0]
                 # With grouped heads the values' projection is small, and many heads read its error.
-                if len(siblings) == 3 and siblings[2].shape[0] < siblings[0].shape[0]:
+                if (
+                    len(siblings) == 3
+                    and siblings[2].shape < siblings[0].shape
+                    and not siblings[2].is_pinned
+                ):
                     siblings[2].format = promoted(siblings[2].format)

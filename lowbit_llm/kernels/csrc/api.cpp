@@ -59,11 +59,11 @@ const char* lowbit_isa_name(int isa) {
   return isa < static_cast<int>(kTargets.size()) ? kTargets[isa].name : nullptr;
 }
 
-int lowbit_quantize(int isa, int threads, const Matrix* matrix, const ScaleSearch* search,
+int lowbit_quantize(int isa, int threads, const Matrix* matrix, const Rounding* rounding,
                     const float* source, int64_t first_row, int64_t row_count) {
   bool finite = true;
   const int status = on_target(isa, [&](const Target& target) {
-    finite = target.quantize(threads, *matrix, *search, source, first_row, row_count);
+    finite = target.quantize(threads, *matrix, *rounding, source, first_row, row_count);
   });
   return finite ? status : kNotFinite;
 }
@@ -106,6 +106,13 @@ int lowbit_attend(int isa, int threads, const Attention* attention, const Sequen
                   int64_t sequence_count, const float* queries, float* output) {
   return on_target(isa, [&](const Target& target) {
     target.attend(threads, *attention, sequences, sequence_count, queries, output);
+  });
+}
+
+int lowbit_run_experts(int isa, int threads, const Experts* experts, const float* input,
+                       int64_t tokens, const int64_t* chosen, const float* shares, float* output) {
+  return on_target(isa, [&](const Target& target) {
+    target.run_experts(threads, *experts, input, tokens, chosen, shares, output);
   });
 }
 

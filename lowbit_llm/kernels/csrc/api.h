@@ -9,28 +9,40 @@ constexpr int kPanelRows = 16;   // weight rows that are stored interleaved
 constexpr int kPageTokens = 64;  // tokens in one page of the KV cache
 constexpr int kMaxHeadSize = 256;
 
+// Byte scales are int8 multiples of a float16 factor, which kGroupsPerFactor groups share.
+enum ScaleType : int32_t { kHalfScales = 0, kFloatScales = 1, kByteScales = 2 };
+constexpr int kGroupsPerFactor = 4;
+// A minimum in steps is stored as a multiple of the scale.
+enum Minimum : int32_t { kNoMinimum = 0, kPlainMinimum = 1, kMinimumInSteps = 2 };
+
 // A weight is scale * level (+ minimum). docs/formats.md describes the bytes.
 struct Format {
-  int32_t bits;         // 4: codes index `levels`; 6 and 8: level = code - 2^(bits - 1)
-  int32_t has_minimum;  // only with 4 bits and level_bound <= 32
+  int32_t bits;   // 3 to 5: the low four bits index `levels`; 6 and 8: level = code - 2^(bits - 1)
+  int32_t parts;  // scales per group: 1, 2, or without a minimum 4
+  int32_t scale_type, minimum;
   int32_t rotated;      // each group of inputs passes through a Hadamard matrix
   int32_t level_bound;  // the largest |level|
-  int8_t levels[16];    // ascending
+  int8_t levels[16];    // with 3 bits, the eight levels twice
 };
 
 struct Matrix {
   Format format;
   int64_t rows, columns;
-  const float* input_scale;  // [columns, padded to a whole group]
-  uint8_t* panels;           // [panel][group][block]
-  const float* bias;         // [rows], or null
+  const float* input_scale;    // [columns, padded to a whole group]
+  const int32_t* input_order;  // the input that each stored column multiplies, or null
+  uint8_t* panels;             // [panel][group][block]
+  const float* bias;           // [rows], or null
 };
 
 // How the quantizer finds a group's scale: it maps the weight of largest magnitude to each target.
 // One target is used as it is; of several, the best wins and is refitted by least squares.
-struct ScaleSearch {
+struct Rounding {
   const float* targets;
   int64_t target_count;
+  // Optional, for a rotated format whose targets come in fours. Row i holds how much of each
+  // earlier column's error column i makes up for, and on the diagonal what its own error costs.
+  const float* feedback;  // [padded columns][feedback_stride]
+  int64_t feedback_stride;
 };
 
 // x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
@@ -55,7 +67,24 @@ struct Sequence {
   int64_t past, tokens;
 };
 
-enum Activation : int32_t { kSilu = 0, kGeluTanh = 1 };
+enum Activation : int32_t {
+  kSilu = 0,
+  kGeluTanh = 1,
+  kClampedSwish = 2,  // gpt-oss: gate at most 7, up within +-7 and plus one, slope 1.702
+};
+
+// The experts of a mixture. A matrix has all experts' rows, each expert's padded to whole panels.
+struct Experts {
+  Matrix gate_up, down;  // an expert's rows of gate_up are its gate's and then its up's
+  int32_t count, per_token;
+  int32_t hidden_size, activation;
+};
+
+// Chooses the experts with the largest softmax of `weight` [experts][hidden size] times the input.
+struct Router {
+  const float* weight;  // null: the layer has a plain MLP
+  int32_t renormalize;  // the chosen experts' shares sum to one
+};
 
 struct Layer {
   Norm attention_norm, query_norm, key_norm, attention_output_norm, mlp_norm, mlp_output_norm;
@@ -65,6 +94,8 @@ struct Layer {
   int32_t rotary_table;        // index into Batch::rotary, or -1 for none
   int32_t rotary_interleaved;  // pairs are (2i, 2i + 1) instead of (i, i + size / 2)
   int32_t activation;
+  Router router;
+  Experts experts;
 };
 
 struct RotaryTable {
@@ -90,9 +121,9 @@ enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kNotFinite = 2 };
 LOWBIT_API const char* lowbit_isa_name(int isa);
 
 // Packs source [row_count][columns] into rows first_row.. of `matrix`; first_row starts a panel.
-LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix,
-                               const ScaleSearch* search, const float* source, int64_t first_row,
-                               int64_t row_count);
+// The format has one float16 scale per group, ascending levels and no input order.
+LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix, const Rounding* rounding,
+                               const float* source, int64_t first_row, int64_t row_count);
 // output [count][columns] = the float values of the listed rows.
 LOWBIT_API int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
                                   int64_t count, float* output);
@@ -113,6 +144,11 @@ LOWBIT_API int lowbit_append(int isa, int threads, const Attention* attention,
 LOWBIT_API int lowbit_attend(int isa, int threads, const Attention* attention,
                              const Sequence* sequences, int64_t sequence_count,
                              const float* queries, float* output);
+// output [tokens][hidden size] = the sum of each token's chosen experts, weighted by their shares.
+// `chosen` and `shares` are [tokens][per_token].
+LOWBIT_API int lowbit_run_experts(int isa, int threads, const Experts* experts, const float* input,
+                                  int64_t tokens, const int64_t* chosen, const float* shares,
+                                  float* output);
 LOWBIT_API int lowbit_run_layers(int isa, int threads, const Layer* layers, int64_t layer_count,
                                  const Batch* batch);
 

@@ -16,13 +16,15 @@
 #include "team.h"
 
 struct Target {
-  bool (*quantize)(int, const Matrix&, const ScaleSearch&, const float*, int64_t, int64_t);
+  bool (*quantize)(int, const Matrix&, const Rounding&, const float*, int64_t, int64_t);
   void (*decode_rows)(int, const Matrix&, const int64_t*, int64_t, float*);
   void (*linear)(int, const Matrix&, const float*, int64_t, float*);
   void (*float_linear)(int, const float*, int64_t, int64_t, const float*, int64_t, float*);
   void (*rms_norm)(int, const Norm&, int64_t, const float*, int64_t, float*);
   void (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
   void (*attend)(int, const Attention&, const Sequence*, int64_t, const float*, float*);
+  void (*run_experts)(int, const Experts&, const float*, int64_t, const int64_t*, const float*,
+                      float*);
   void (*run_layers)(int, const Layer*, int64_t, const Batch&);
   void (*read_memory)(int, const uint8_t*, int64_t);
   int64_t (*multiply_peak)(int, int64_t);

@@ -1,11 +1,13 @@
 // Turns float inputs into what the multiplies read: scaled, rotated and rounded to int8 per group.
 
-struct InputGroup {
+constexpr int kMostParts = 4, kMostPartsWithMinimum = 2;
+
+// The parts are those of the weights' format.
+struct alignas(16) InputGroup {
   int8_t values[kGroupSize];
   float scale;
-  int32_t dot_start;  // cancels the levels' bias
-  float total;        // scale * sum(values), which a weight's minimum multiplies
-  int32_t unused;     // keeps `values` 16-byte aligned
+  int32_t dot_start[kMostParts];       // cancels the levels' bias
+  float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
 };
 
 // Groups are stored [tile of kTileTokens tokens][group][token], the order in which a tile reads.
@@ -17,11 +19,25 @@ struct RoundedInput {
   int tile_tokens(int64_t first_token) const {
     return static_cast<int>(std::min<int64_t>(kTileTokens, tokens - first_token));
   }
-  InputGroup& at(int64_t token, int64_t group) const {
-    const int64_t first = token - token % kTileTokens;
-    return tile(first)[group * tile_tokens(first) + token - first];
-  }
 };
+
+template <int Parts>
+LOWBIT_INLINE void sum_parts(const Ints (&integers)[kGroupVectors], bool narrow,
+                             InputGroup& rounded) {
+  constexpr int kVectors = kGroupVectors / Parts;
+  LOWBIT_UNROLL
+  for (int part = 0; part < Parts; ++part) {
+    Ints sums = {};
+    LOWBIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) sums += integers[part * kVectors + i];
+    sums = fold_lanes<4>(sums);
+    const int32_t first = sums[0] + sums[1], second = sums[2] + sums[3];
+    rounded.dot_start[part] =
+        narrow ? Dot<true>::start(first, second) : Dot<false>::start(first, second);
+    if constexpr (Parts <= kMostPartsWithMinimum)
+      rounded.total[part] = rounded.scale * static_cast<float>(first + second);
+  }
+}
 
 // Rounds one group of a token's input for `matrix`. `values` is overwritten.
 LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& matrix, int64_t group,
@@ -60,35 +76,59 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; i += 4)
     store(rounded.values + i * kLanes, to_int8s(integers + i));
-  const Ints sums = fold<4>(integers);
-  const int32_t first_sum = sums[0] + sums[1], second_sum = sums[2] + sums[3];
   rounded.scale = finite ? scale : std::numeric_limits<float>::quiet_NaN();
-  rounded.dot_start =
-      narrow ? Dot<true>::start(first_sum, second_sum) : Dot<false>::start(first_sum, second_sum);
-  rounded.total = rounded.scale * static_cast<float>(first_sum + second_sum);
+  if (matrix.format.parts == 1) return sum_parts<1>(integers, narrow, rounded);
+  if (matrix.format.parts == 2) return sum_parts<2>(integers, narrow, rounded);
+  sum_parts<4>(integers, narrow, rounded);
 }
 
 // Whether two matrices that take the same floats can also share the rounded input.
 inline bool rounds_input_alike(const Matrix& left, const Matrix& right) {
-  return left.format.rotated == right.format.rotated &&
+  const auto same = [&](const void* first, const void* second) {
+    return first && second ? std::memcmp(first, second, 4 * left.columns) == 0 : first == second;
+  };
+  return left.format.rotated == right.format.rotated && left.format.parts == right.format.parts &&
          left.format.level_bound == right.format.level_bound &&
-         std::memcmp(left.input_scale, right.input_scale, left.columns * sizeof(float)) == 0;
+         same(left.input_scale, right.input_scale) && same(left.input_order, right.input_order);
 }
 
-// Rounds the input of `matrix`. read(token, first_column, count, values) supplies each group.
+// Rounds groups [begin, end) of one token. read(token, first_column, count, values) supplies a
+// group. `spare` has room for a padded row of floats.
 template <class Read>
-void round_input(Worker& worker, const Matrix& matrix, const RoundedInput& rounded, Read&& read) {
+LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token, int64_t begin,
+                               int64_t end, InputGroup* first_group, int64_t stride, void* spare) {
+  Floats values[kGroupVectors];
+  float* const row = static_cast<float*>(spare);
+  for (int64_t column = 0; matrix.input_order && column < matrix.columns; column += kGroupSize) {
+    read(token, column, matrix.columns - column, values);
+    std::memcpy(row + column, values, sizeof values);
+  }
+  for (int64_t group = begin; group < end; ++group) {
+    const int64_t column = group * kGroupSize, count = matrix.columns - column;
+    if (matrix.input_order) {
+      float gathered[kGroupSize];
+      for (int i = 0; i < kGroupSize; ++i)
+        gathered[i] = i < count ? row[matrix.input_order[column + i]] : 0;
+      load_group(gathered, kGroupSize, values);
+    } else {
+      read(token, column, count, values);
+    }
+    round_group(values, matrix, group, first_group[group * stride]);
+  }
+}
+
+template <class Read>
+void round_input(Worker& worker, const Matrix& matrix, const RoundedInput& rounded, Read&& read,
+                 void* spare) {
   // Whole tiles per item keep workers off each other's cache lines; few tokens split by group.
   const int64_t tiles = divide_up(rounded.tokens, kTileTokens);
   const int64_t parts = divide_up(worker.count, tiles), groups = rounded.groups_per_token;
   worker.share(tiles * parts, [&](int64_t item) {
     const int64_t first = item / parts * kTileTokens, part = item % parts;
-    for (int64_t token = first; token < first + rounded.tile_tokens(first); ++token) {
-      for (int64_t group = groups * part / parts; group < groups * (part + 1) / parts; ++group) {
-        Floats values[kGroupVectors];
-        read(token, group * kGroupSize, matrix.columns - group * kGroupSize, values);
-        round_group(values, matrix, group, rounded.at(token, group));
-      }
+    const int tokens = rounded.tile_tokens(first);
+    for (int token = 0; token < tokens; ++token) {
+      round_token(matrix, read, first + token, groups * part / parts, groups * (part + 1) / parts,
+                  rounded.tile(first) + token, tokens, spare);
     }
   });
 }

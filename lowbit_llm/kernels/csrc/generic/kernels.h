@@ -15,15 +15,21 @@
 //   Dot                         from dot_pairs.h or dot_quads.h
 
 #include "arithmetic.h"
+#include "codes.h"
 #include "layouts.h"
 #include "activations.h"
+#include "tile.h"
 #include "multiply.h"
+#include "levels.h"
+#include "feedback.h"
 #include "quantize.h"
+#include "decode.h"
 #include "rowwise.h"
 #include "kv_pages.h"
 #include "attention.h"
+#include "experts.h"
 #include "layer.h"
 #include "machine_limits.h"
 
-constexpr Target kKernels{quantize, decode_rows, linear,     float_linear, rms_norm,
-                          append,   attend,      run_layers, read_memory,  multiply_peak};
+constexpr Target kKernels{quantize, decode_rows, linear,     float_linear, rms_norm,     append,
+                          attend,   run_experts, run_layers, read_memory,  multiply_peak};

@@ -1,33 +1,16 @@
 // Whole decoder layers, from norm to residual, in one parallel region. The layers of a call have
 // the same sizes.
 
-// A `read` for round_input: activation(gate) * up, from rows that hold gate and then up.
-struct ReadGated {
-  const float* rows;
-  int64_t stride, width;
-  int32_t activation;
-
-  LOWBIT_INLINE void operator()(int64_t token, int64_t column, int64_t count,
-                                Floats (&values)[kGroupVectors]) const {
-    Floats up[kGroupVectors];
-    load_group(rows + token * stride + column, count, values);
-    load_group(rows + token * stride + width + column, count, up);
-    LOWBIT_UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) values[i] = activate(values[i], activation) * up[i];
-  }
-};
-
 class LayerRun {
  public:
   LayerRun(Scratch& scratch, int threads, const Layer& layer, const Batch& batch, int64_t tokens)
-      : hidden_size_(layer.down.rows),
+      : hidden_size_(layer.attention_output.rows),
         attended_size_(layer.attention_output.columns),
-        // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
-        wide_stride_(round_up(std::max(qkv_size(layer.attention), 2 * layer.down.columns), 32) +
-                     16),
+        wide_stride_(spread_stride(std::max(qkv_size(layer.attention), 2 * layer.down.columns))),
         buffers_(scratch, threads, tokens,
                  std::max({hidden_size_, attended_size_, layer.down.columns})),
         attention_(scratch, threads, layer.attention, batch.sequences, batch.sequence_count),
+        experts_(scratch, threads, layer.experts, tokens),
         wide_(scratch.take<float>(tokens * wide_stride_)),
         narrow_(scratch.take<float>(tokens * hidden_size_)),
         attended_(scratch.take<float>(tokens * attended_size_)),
@@ -50,6 +33,10 @@ class LayerRun {
     add_projection(worker, layer.attention_output, ReadRows{attended_, attended_size_},
                    layer.attention_output_norm, hidden, finished);
 
+    if (layer.router.weight) {
+      const float* rows = normalized(worker, layer.mlp_norm, hidden, finished);
+      return experts_.route_and_add(worker, layer.router, layer.experts, rows, finished, hidden);
+    }
     project_normalized(worker, layer.mlp_norm, hidden, finished, layer.gate_up,
                        layer.gate_up_count);
     add_projection(worker, layer.down,
@@ -62,9 +49,8 @@ class LayerRun {
     return int64_t{attention.heads + 2 * attention.kv_heads} * attention.head_size;
   }
 
-  // wide_ = matrices * norm(hidden)
-  void project_normalized(Worker& worker, const Norm& norm, const float* hidden, int64_t tokens,
-                          const Matrix* matrices, int count) const {
+  const float* normalized(Worker& worker, const Norm& norm, const float* hidden,
+                          int64_t tokens) const {
     // For a few tokens, repeating the norm on every worker is quicker than a barrier.
     const bool repeat = tokens <= kDirectTokens;
     float* rows =
@@ -77,18 +63,24 @@ class LayerRun {
     } else {
       worker.share(tokens, normalize_token);
     }
-    project(worker, matrices, count, tokens, ReadRows{rows, hidden_size_},
-            {wide_, wide_stride_, false}, buffers_);
+    return rows;
+  }
+
+  // wide_ = matrices * norm(hidden)
+  void project_normalized(Worker& worker, const Norm& norm, const float* hidden, int64_t tokens,
+                          const Matrix* matrices, int count) const {
+    const ReadRows read{normalized(worker, norm, hidden, tokens), hidden_size_};
+    project(worker, matrices, count, tokens, read, {wide_, wide_stride_, false}, buffers_);
   }
 
   // hidden += norm(matrix * input), where the norm is optional
   template <class Read>
   void add_projection(Worker& worker, const Matrix& matrix, const Read& read, const Norm& norm,
                       float* hidden, int64_t tokens) const {
-    const bool normalized = norm.weight != nullptr;
+    const bool has_norm = norm.weight != nullptr;
     project(worker, &matrix, 1, tokens, read,
-            {normalized ? narrow_ : hidden, hidden_size_, !normalized}, buffers_);
-    if (!normalized) return;
+            {has_norm ? narrow_ : hidden, hidden_size_, !has_norm}, buffers_);
+    if (!has_norm) return;
     worker.share(tokens, [&](int64_t token) {
       normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_,
                 true);
@@ -121,6 +113,7 @@ class LayerRun {
   const int64_t hidden_size_, attended_size_, wide_stride_;
   const MultiplyBuffers buffers_;
   const AttentionRun attention_;
+  const ExpertsRun experts_;
   float* const wide_;      // [tokens][wide_stride_]: q, k, v and later gate, up
   float* const narrow_;    // [tokens][hidden_size_]
   float* const attended_;  // [tokens][attended_size_]

@@ -1,114 +1,119 @@
-// The byte layouts of packed weights. A block holds 16 rows by 64 inputs: 16 float16 scales, 16
-// float16 minimums if the format has them, and then the codes in lines of 64 bytes. A "quad" is
-// four consecutive inputs; bytes 4r..4r+3 of a line belong to row r, so one 32-bit lane is one
-// row's quad.
+// Where scales and codes lie in a panel of 16 rows. Each block has scales [part][row], minimums
+// likewise if the format has them, and then its codes. docs/formats.md is the specification.
 
-constexpr int kLineBytes = 4 * kPanelRows;
-constexpr int kQuads = kGroupSize / 4;
-
-// Levels within +-32 are "narrow": without VNNI their products can be summed in 16 bits.
-constexpr int kNarrowBound = 32;
-
-// Kernels see each level plus this, as an unsigned byte.
-constexpr int level_bias(bool narrow) { return narrow ? kNarrowBound : 128; }
-
-// Codes<Bits> turns kLines lines into kQuadsPerStep quads of biased levels, and codes into lines.
-template <int Bits>
-struct Codes;
-
-// The low nibbles hold one quad and the high nibbles the next.
-template <>
-struct Codes<4> {
-  static constexpr int kLines = 1, kQuadsPerStep = 2;
-  static LOWBIT_INLINE void unpack(const uint8_t* lines, Bytes table, Bytes* quads) {
-    const Bytes line = load<Bytes>(lines);
-    quads[0] = look_up(table, line & 15);
-    quads[1] = look_up(table, (Bytes)((HalfWords)line >> 4) & 15);
-  }
-  static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) {
-    store(lines, quads[0] | quads[1] << 4);
-  }
-};
-
-// Three lines hold three quads in their low six bits; their top bits, lowest first, form a fourth.
-template <>
-struct Codes<6> {
-  static constexpr int kLines = 3, kQuadsPerStep = 4;
-  static LOWBIT_INLINE void unpack(const uint8_t* lines, Bytes, Bytes* quads) {
-    quads[3] = Bytes{};
-    LOWBIT_UNROLL
-    for (int i = 0; i < 3; ++i) {
-      const Bytes line = load<Bytes>(lines + i * kLineBytes);
-      quads[i] = line & 63;
-      quads[3] |= (Bytes)((HalfWords)(line ^ quads[i]) >> (6 - 2 * i));
-    }
-  }
-  static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) {
-    for (int i = 0; i < 3; ++i) {
-      store(lines + i * kLineBytes, quads[i] | ((quads[3] << (6 - 2 * i)) & 0xc0c0c0c0));
-    }
-  }
-};
-
-template <>
-struct Codes<8> {
-  static constexpr int kLines = 1, kQuadsPerStep = 1;
-  static LOWBIT_INLINE void unpack(const uint8_t* lines, Bytes, Bytes* quads) {
-    quads[0] = load<Bytes>(lines);
-  }
-  static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) { store(lines, quads[0]); }
-};
-
-template <int Bits, bool Narrow, bool HasMinimum, class ScaleType = uint16_t>
-struct Layout : Codes<Bits> {
-  using Scale = ScaleType;
-  // What prefill unpacks this layout to, once for all its tokens.
-  using Unpacked = Layout<8, Narrow, HasMinimum, float>;
-
-  static constexpr int kBits = Bits;
-  static constexpr bool kNarrow = Narrow, kHasMinimum = HasMinimum;
-  static constexpr int kMinimumsAt = kPanelRows * sizeof(Scale);
-  static constexpr int kCodesAt = kMinimumsAt * (HasMinimum ? 2 : 1);
-  static constexpr int kBlockBytes = kCodesAt + kPanelRows * kGroupSize * Bits / 8;
-  static constexpr int kSteps = kQuads / Codes<Bits>::kQuadsPerStep;
-
-  // `row` counts within the panel; vectors cover kLanes rows from there.
-  static constexpr int scales_at(int row) { return row * sizeof(Scale); }
-  static constexpr int lines_at(int step, int row) {
-    return kCodesAt + step * Codes<Bits>::kLines * kLineBytes + 4 * row;
-  }
-  static LOWBIT_INLINE Floats load_scales(const uint8_t* from) {
-    if constexpr (std::is_same_v<Scale, float>) {
-      return load<Floats>(from);
-    } else {
-      return load_halves(from);
-    }
-  }
-};
-
-constexpr int kLargestBlockBytes = Layout<8, true, true, float>::kBlockBytes;
-
-inline bool is_narrow(const Format& format) { return format.level_bound <= kNarrowBound; }
 inline int64_t group_count(const Matrix& matrix) { return divide_up(matrix.columns, kGroupSize); }
 
-// Calls visit(Layout{}) with the layout of `format`.
+// The part of a format that changes no inner loop, and so is read at run time.
+class Geometry {
+ public:
+  explicit Geometry(const Format& format)
+      : scale_type_(format.scale_type),
+        minimum_(format.minimum),
+        entry_bytes_(scale_type_ == kFloatScales  ? 4
+                     : scale_type_ == kHalfScales ? 2
+                                                  : 1),
+        minimums_at_(format.parts * kPanelRows * entry_bytes_),
+        codes_at_(minimums_at_ * (has_minimum() ? 2 : 1)),
+        block_bytes_(codes_at_ + kPanelRows * kGroupSize * format.bits / 8),
+        factor_bytes_(scale_type_ == kByteScales ? kPanelRows * (has_minimum() ? 4 : 2) : 0) {}
+
+  LOWBIT_INLINE bool has_minimum() const { return minimum_ != kNoMinimum; }
+  LOWBIT_INLINE int64_t panel_bytes(int64_t groups) const {
+    return groups * block_bytes_ + divide_up(groups, kGroupsPerFactor) * factor_bytes_;
+  }
+  // From the start of a panel.
+  LOWBIT_INLINE int64_t block_at(int64_t group) const {
+    return group * block_bytes_ +
+           (static_cast<uint64_t>(group) / kGroupsPerFactor + 1) * factor_bytes_;
+  }
+  // From the start of a block.
+  LOWBIT_INLINE int codes_at() const { return codes_at_; }
+  LOWBIT_INLINE int minimums_at() const { return minimums_at_; }
+
+  // `row` counts within the panel; a vector covers kLanes rows from there.
+  LOWBIT_INLINE Floats scales(const uint8_t* block, int64_t group, int part, int row) const {
+    return read(block, group, part, row, 0);
+  }
+  LOWBIT_INLINE Floats minimums(const uint8_t* block, int64_t group, int part, int row,
+                                Floats scales) const {
+    const Floats stored = read(block, group, part, row, 1);
+    return minimum_ == kMinimumInSteps ? stored * scales : stored;
+  }
+
+ private:
+  LOWBIT_INLINE Floats read(const uint8_t* block, int64_t group, int part, int row,
+                            int field) const {
+    const uint8_t* entries = block + field * minimums_at_;
+    const int entry = part * kPanelRows + row;
+    if (scale_type_ == kHalfScales) return load_halves(entries + 2 * entry);
+    if (scale_type_ == kFloatScales) return load<Floats>(entries + 4 * entry);
+    const uint8_t* factors =
+        block - (group & (kGroupsPerFactor - 1)) * block_bytes_ - factor_bytes_;
+    return load_halves(factors + 2 * (field * kPanelRows + row)) *
+           load_int8s(reinterpret_cast<const int8_t*>(entries) + entry);
+  }
+
+  int scale_type_, minimum_, entry_bytes_, minimums_at_, codes_at_, block_bytes_, factor_bytes_;
+};
+
+// What prefill unpacks weights to, once for all its tokens: a byte per level, and float scales.
+template <int Parts>
+struct UnpackedGeometry {
+  static constexpr int kMinimumsAt = Parts * kPanelRows * sizeof(float);
+  static constexpr int kBlockBytes = 2 * kMinimumsAt + kPanelRows * kGroupSize;
+  bool with_minimum;
+
+  LOWBIT_INLINE bool has_minimum() const { return with_minimum; }
+  static constexpr int64_t panel_bytes(int64_t groups) { return groups * kBlockBytes; }
+  static constexpr int64_t block_at(int64_t group) { return group * kBlockBytes; }
+  static constexpr int codes_at() { return 2 * kMinimumsAt; }
+  static constexpr int scales_at(int part, int row) { return (part * kPanelRows + row) * 4; }
+  static LOWBIT_INLINE Floats scales(const uint8_t* block, int64_t, int part, int row) {
+    return load<Floats>(block + scales_at(part, row));
+  }
+  static LOWBIT_INLINE Floats minimums(const uint8_t* block, int64_t, int part, int row, Floats) {
+    return load<Floats>(block + kMinimumsAt + scales_at(part, row));
+  }
+};
+
+// The part of a format that the inner loops are compiled for.
+template <int Bits, bool Narrow, int Parts, class GeometryType = Geometry>
+struct Layout : Codes<Bits> {
+  using Places = GeometryType;
+  using Unpacked = Layout<8, Narrow, Parts, UnpackedGeometry<Parts>>;
+  using Codes<Bits>::kLines;
+  using Codes<Bits>::kQuadsPerStep;
+
+  static constexpr int kBits = Bits, kParts = Parts, kQuadsPerPart = kQuads / Parts;
+  static constexpr bool kNarrow = Narrow, kPacked = std::is_same_v<Places, Geometry>;
+
+  // From the start of a block's codes, to the step that holds `quad`.
+  static constexpr int lines_at(int quad, int row) {
+    return quad / kQuadsPerStep * kLines * kLineBytes + 4 * row;
+  }
+  static LOWBIT_INLINE Bytes levels(const uint8_t* codes, int quad, int row, Bytes table) {
+    return Codes<Bits>::unpack(codes + lines_at(quad, row), quad % kQuadsPerStep, table);
+  }
+};
+
+// Calls visit(Layout{}) with the layout of a format that has one scale per group.
+template <class Visit>
+LOWBIT_INLINE void with_undivided_layout(const Format& format, Visit&& visit) {
+  if (format.bits == 3) return visit(Layout<3, true, 1>{});
+  if (format.bits == 5) return visit(Layout<5, true, 1>{});
+  if (format.bits == 6) return visit(Layout<6, true, 1>{});
+  if (format.bits == 8) return visit(Layout<8, false, 1>{});
+  return is_narrow(format) ? visit(Layout<4, true, 1>{}) : visit(Layout<4, false, 1>{});
+}
+
+// The same for any format. formats/table.py lists the layouts too, and refuses others.
 template <class Visit>
 LOWBIT_INLINE void with_layout(const Format& format, Visit&& visit) {
-  if (format.bits == 8) return visit(Layout<8, false, false>{});
-  if (format.bits == 6) return visit(Layout<6, true, false>{});
-  if (format.has_minimum) return visit(Layout<4, true, true>{});
-  if (is_narrow(format)) return visit(Layout<4, true, false>{});
-  return visit(Layout<4, false, false>{});
-}
-
-// For look_up: the 16 bytes repeated across a vector.
-LOWBIT_INLINE Bytes repeat_table(const uint8_t* entries) {
-  uint8_t repeated[sizeof(Bytes)];
-  for (size_t at = 0; at < sizeof repeated; at += 16) std::memcpy(repeated + at, entries, 16);
-  return load<Bytes>(repeated);
-}
-
-LOWBIT_INLINE Bytes biased_levels(const Format& format) {
-  return repeat_table(reinterpret_cast<const uint8_t*>(format.levels)) +
-         static_cast<uint8_t>(level_bias(is_narrow(format)));
+  if (format.parts == 1) return with_undivided_layout(format, visit);
+  if (format.parts == 4) {
+    return format.bits == 6 ? visit(Layout<6, true, 4>{}) : visit(Layout<4, true, 4>{});
+  }
+  if (format.bits == 5) return visit(Layout<5, true, 2>{});
+  if (format.bits == 8) return visit(Layout<8, false, 2>{});
+  return is_narrow(format) ? visit(Layout<4, true, 2>{}) : visit(Layout<4, false, 2>{});
 }

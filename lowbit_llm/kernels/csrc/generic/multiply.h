@@ -1,204 +1,31 @@
-// Packed weights times rounded inputs. Every output is the same chain on every path:
-//   total = fma(exact integer sum of the group, weight scale * input scale, total), group by group.
-
-// A tile is two vectors of rows by a few tokens.
-constexpr int kTileVectors = 2;
-constexpr int kTileRows = kTileVectors * kLanes;
-constexpr int kPrefetchBytes = 2048;
-
-// Where each of a tile's vectors starts: its panel, and its first row within that panel.
-struct TileWeights {
-  const uint8_t* panel[kTileVectors];
-  int first_row;
-
-  // When a tile's rows fill whole panels the offsets are constants, which frees registers.
-  LOWBIT_INLINE int row(int vector) const {
-    return kTileRows >= kPanelRows ? vector * kLanes % kPanelRows : first_row + vector * kLanes;
-  }
-  LOWBIT_INLINE const uint8_t* start(int vector) const {
-    return panel[kTileRows > kPanelRows ? vector : 0];
-  }
-};
-
-struct TileOutput {
-  float* values;      // at the tile's first token and row
-  int64_t stride;     // floats from one token to the next
-  const float* bias;  // at the tile's first row, or null
-  int64_t rows;       // that exist, from the tile's first on
-  bool accumulate;    // add to `values`, as a residual connection does
-};
-
-template <class L>
-LOWBIT_INLINE TileWeights locate_tile(const uint8_t* panels, int64_t groups, int64_t first_row,
-                                      int64_t rows) {
-  TileWeights weights;
-  weights.first_row = static_cast<int>(first_row % kPanelRows);
-  for (int vector = 0; vector < kTileVectors; ++vector) {
-    // Past the last panel a vector rereads it, and its results are dropped.
-    const int64_t panel = std::min(first_row + vector * kLanes, rows - 1) / kPanelRows;
-    weights.panel[vector] = panels + panel * groups * L::kBlockBytes;
-  }
-  return weights;
-}
-
-LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
-  // Computed as an integer: the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
-}
-
-LOWBIT_INLINE void write_outputs(Floats totals, const TileOutput& output, int token, int vector) {
-  const int64_t row = vector * kLanes, count = output.rows - row;
-  if (count <= 0) return;
-  float* to = output.values + token * output.stride + row;
-  if (output.bias) totals += load_first(output.bias + row, count);
-  if (output.accumulate) totals += load_first(to, count);
-  store_first(to, totals, count);
-}
-
-// Packed layouts stream from memory and prefetch themselves. Unpacked ones are already in cache,
-// and instead fetch kUpcomingLines lines per group from `upcoming`, the next packed tile.
-constexpr int kUpcomingLines = 2;
-
-template <class L, int Tokens>
-__attribute__((noinline)) void multiply_tile(const TileWeights& weights, Bytes table,
-                                             const InputGroup* inputs, int64_t groups,
-                                             const TileOutput& output, const uint8_t* upcoming) {
-  using GroupDot = Dot<L::kNarrow>;
-  constexpr bool kPacked = !std::is_same_v<L, typename L::Unpacked>;
-  Floats totals[Tokens][kTileVectors] = {};
-  for (int64_t group = 0; group < groups; ++group, inputs += Tokens) {
-    const uint8_t* blocks[kTileVectors];
-    Ints sums[Tokens][kTileVectors];
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      blocks[vector] = weights.start(vector) + group * L::kBlockBytes;
-      LOWBIT_UNROLL
-      for (int token = 0; token < Tokens; ++token)
-        sums[token][vector] = splat_int(inputs[token].dot_start);
-    }
-    if constexpr (kPacked) {
-      for (int vector = 0; vector * kPanelRows < kTileRows; ++vector)
-        prefetch(blocks[vector], kPrefetchBytes);
-    } else {
-      for (int line = 0; line < kUpcomingLines; ++line)
-        prefetch(upcoming, (group * kUpcomingLines + line) * 64);
-    }
-
-    LOWBIT_UNROLL
-    for (int step = 0; step < L::kSteps; ++step) {
-      Bytes levels[kTileVectors][L::kQuadsPerStep];
-      LOWBIT_UNROLL
-      for (int vector = 0; vector < kTileVectors; ++vector) {
-        const uint8_t* lines = blocks[vector] + L::lines_at(step, weights.row(vector));
-        if (kPacked && vector * kPanelRows < kTileRows) {
-          for (int line = 0; line < L::kLines; ++line)
-            prefetch(lines, kPrefetchBytes + line * kLineBytes);
-        }
-        L::unpack(lines, table, levels[vector]);
-      }
-      LOWBIT_UNROLL
-      for (int quad = 0; quad < L::kQuadsPerStep; ++quad) {
-        LOWBIT_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          const int8_t* values = inputs[token].values + 4 * (step * L::kQuadsPerStep + quad);
-          const Ints repeated = splat_int(load<int32_t>(values));
-          LOWBIT_UNROLL
-          for (int vector = 0; vector < kTileVectors; ++vector) {
-            sums[token][vector] =
-                GroupDot::add(sums[token][vector], levels[vector][quad], repeated);
-            pin(sums[token][vector]);
-          }
-        }
-      }
-    }
-
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      const uint8_t* scales_at = blocks[vector] + L::scales_at(weights.row(vector));
-      const Floats scales = L::load_scales(scales_at);
-      LOWBIT_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        Floats& total = totals[token][vector];
-        total = fused_multiply_add(to_floats(GroupDot::finish(sums[token][vector])),
-                                   scales * inputs[token].scale, total);
-        if constexpr (L::kHasMinimum) {
-          total = fused_multiply_add(L::load_scales(scales_at + L::kMinimumsAt),
-                                     splat(inputs[token].total), total);
-        }
-      }
-    }
-  }
-  LOWBIT_UNROLL
-  for (int token = 0; token < Tokens; ++token) {
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      write_outputs(totals[token][vector], output, token, vector);
-    }
-  }
-}
-
-// multiply_tile for a token count, at most `Most`, that is known only at run time.
-template <class L, int Most, class... Arguments>
-LOWBIT_INLINE void multiply_tile_of(int tokens, const Arguments&... arguments) {
-  if (tokens == Most) return multiply_tile<L, Most>(arguments...);
-  if constexpr (Most > 1) multiply_tile_of<L, Most - 1>(tokens, arguments...);
-}
-
-template <class L>
-TileWeights unpack_tile(const TileWeights& packed, Bytes table, int64_t groups, uint8_t* buffer) {
-  using Unpacked = typename L::Unpacked;
-  const TileWeights unpacked = locate_tile<Unpacked>(buffer, groups, 0, kTileRows);
-  for (int64_t group = 0; group < groups; ++group) {
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      const uint8_t* from = packed.start(vector) + group * L::kBlockBytes;
-      uint8_t* to = buffer + (unpacked.start(vector) - buffer) + group * Unpacked::kBlockBytes;
-      const int from_row = packed.row(vector), to_row = unpacked.row(vector);
-      store(to + Unpacked::scales_at(to_row), L::load_scales(from + L::scales_at(from_row)));
-      if constexpr (L::kHasMinimum) {
-        store(to + Unpacked::kMinimumsAt + Unpacked::scales_at(to_row),
-              L::load_scales(from + L::kMinimumsAt + L::scales_at(from_row)));
-      }
-      LOWBIT_UNROLL
-      for (int step = 0; step < L::kSteps; ++step) {
-        Bytes levels[L::kQuadsPerStep];
-        L::unpack(from + L::lines_at(step, from_row), table, levels);
-        LOWBIT_UNROLL
-        for (int quad = 0; quad < L::kQuadsPerStep; ++quad) {
-          store(to + Unpacked::lines_at(step * L::kQuadsPerStep + quad, to_row), levels[quad]);
-        }
-      }
-    }
-  }
-  return unpacked;
-}
-
-constexpr int64_t unpack_buffer_bytes(int64_t groups) {
-  return divide_up(kTileRows, kPanelRows) * groups * kLargestBlockBytes;
-}
+// Packed matrices times rounded inputs, shared out by tiles of rows.
 
 // kTileRows rows of `matrix`, from `first_row`, for all tokens.
 template <class L>
 void multiply_rows(const Matrix& matrix, int64_t first_row, const RoundedInput& input,
                    TileOutput output, uint8_t* unpack_buffer) {
-  const int64_t groups = input.groups_per_token;
+  const Geometry places(matrix.format);
+  const int64_t groups = input.groups_per_token, panel_bytes = places.panel_bytes(groups);
   const Bytes table = biased_levels(matrix.format);
-  const TileWeights packed = locate_tile<L>(matrix.panels, groups, first_row, matrix.rows);
+  const TileWeights packed(matrix.panels, panel_bytes, first_row, matrix.rows);
   if (input.tokens <= kDirectTokens) {
-    return multiply_tile_of<L, kDirectTokens>(static_cast<int>(input.tokens), packed, table,
-                                              input.groups, groups, output, nullptr);
+    return multiply_tile_of<L, kDirectTokens>(static_cast<int>(input.tokens), packed, places, table,
+                                              input.groups, groups, output, Upcoming{});
   }
-  const TileWeights unpacked = unpack_tile<L>(packed, table, groups, unpack_buffer);
-  const uint8_t* next =
-      locate_tile<L>(matrix.panels, groups, first_row + kTileRows, matrix.rows).panel[0];
-  const int64_t tile_bytes = divide_up(kTileRows, kPanelRows) * groups * L::kBlockBytes;
-  int64_t fetched = 0;
-  for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
-    const uint8_t* upcoming = matrix.panels + (next - matrix.panels);
-    if (fetched < tile_bytes && first_row + 2 * kTileRows <= matrix.rows) upcoming += fetched;
-    fetched += groups * kUpcomingLines * 64;
-    multiply_tile_of<typename L::Unpacked, kTileTokens>(
-        input.tile_tokens(token), unpacked, table, input.tile(token), groups, output, upcoming);
+  const TileWeights unpacked = unpack_tile<L>(packed, places, table, groups, unpack_buffer);
+  const typename L::Unpacked::Places unpacked_places{places.has_minimum()};
+  // The next tile's bytes are fetched evenly over this one's passes.
+  const int64_t next = (first_row + kTileRows) / kPanelRows * panel_bytes;
+  const int64_t end =
+      std::min(next + kTilePanels * panel_bytes, divide_up(matrix.rows, kPanelRows) * panel_bytes);
+  const int64_t lines = divide_up(kTilePanels * panel_bytes,
+                                  divide_up(input.tokens, kTileTokens) * groups * kLineBytes);
+  for (int64_t token = 0, fetched = next; token < input.tokens; token += kTileTokens) {
+    const Upcoming upcoming = fetched < end ? Upcoming{matrix.panels + fetched, lines} : Upcoming{};
+    fetched += groups * lines * kLineBytes;
+    multiply_tile_of<typename L::Unpacked, kTileTokens>(input.tile_tokens(token), unpacked,
+                                                        unpacked_places, table, input.tile(token),
+                                                        groups, output, upcoming);
     if (token + kTileTokens < input.tokens) output.values += kTileTokens * output.stride;
   }
 }
@@ -214,7 +41,11 @@ struct MultiplyBuffers {
     unpacked_stride = unpack_buffer_bytes(groups);
     unpacked = scratch.take<uint8_t>(threads * unpacked_stride);
   }
+  uint8_t* own(const Worker& worker) const { return unpacked + worker.index * unpacked_stride; }
 };
+
+// An odd number of cache lines, so that a tile's tokens fall into different cache sets.
+constexpr int64_t spread_stride(int64_t floats) { return round_up(floats, 32) + 16; }
 
 struct Destination {
   float* values;  // [tokens][stride]
@@ -222,26 +53,30 @@ struct Destination {
   bool accumulate;
 };
 
+inline void multiply_tile_at(const Matrix& matrix, int64_t tile, const RoundedInput& input,
+                             Destination destination, uint8_t* unpack_buffer) {
+  const int64_t row = tile * kTileRows;
+  const TileOutput output{destination.values + row, destination.stride,
+                          matrix.bias ? matrix.bias + row : nullptr, matrix.rows - row,
+                          destination.accumulate};
+  with_layout(matrix.format, [&](auto layout) {
+    multiply_rows<decltype(layout)>(matrix, row, input, output, unpack_buffer);
+  });
+}
+
 // Multiplies matrices that share a rounded input, and lays their outputs side by side.
 inline void multiply(Worker& worker, const Matrix* matrices, int count, const RoundedInput& input,
                      Destination destination, const MultiplyBuffers& buffers) {
   int64_t tiles = 0;
   for (int i = 0; i < count; ++i) tiles += divide_up(matrices[i].rows, kTileRows);
-  uint8_t* unpack_buffer = buffers.unpacked + worker.index * buffers.unpacked_stride;
   worker.share(tiles, [&](int64_t tile) {
     const Matrix* matrix = matrices;
-    float* values = destination.values;
+    Destination part = destination;
     for (; tile >= divide_up(matrix->rows, kTileRows); ++matrix) {
       tile -= divide_up(matrix->rows, kTileRows);
-      values += matrix->rows;
+      part.values += matrix->rows;
     }
-    const int64_t row = tile * kTileRows;
-    const TileOutput output{values + row, destination.stride,
-                            matrix->bias ? matrix->bias + row : nullptr, matrix->rows - row,
-                            destination.accumulate};
-    with_layout(matrix->format, [&](auto layout) {
-      multiply_rows<decltype(layout)>(*matrix, row, input, output, unpack_buffer);
-    });
+    multiply_tile_at(*matrix, tile, input, part, buffers.own(worker));
   });
 }
 
@@ -256,7 +91,7 @@ void project(Worker& worker, const Matrix* matrices, int count, int64_t tokens, 
          ++end) {
       rows += matrices[end].rows;
     }
-    round_input(worker, matrices[first], input, read);
+    round_input(worker, matrices[first], input, read, buffers.own(worker));
     multiply(worker, matrices + first, end - first, input, destination, buffers);
     destination.values += rows;
   }

@@ -34,11 +34,33 @@ inline void rotate_head(float* head, const float* cos, const float* sin, int64_t
   }
 }
 
-// Both activations are x * sigmoid(something).
-LOWBIT_INLINE Floats activate(Floats x, int32_t activation) {
-  const Floats argument = activation == kSilu ? x : x * (1.59576912f + 0.0713548163f * (x * x));
-  return x / (1.f + exponential(-argument));
+// activation(gate) * up. Every activation is x * sigmoid(something).
+LOWBIT_INLINE Floats gated(Floats gate, Floats up, int32_t activation) {
+  Floats argument = gate;
+  if (activation == kGeluTanh) argument = gate * (1.59576912f + 0.0713548163f * (gate * gate));
+  if (activation == kClampedSwish) {
+    gate = lesser(splat(7.f), gate);
+    up = clamp(up, -7.f, 7.f) + 1.f;
+    argument = 1.702f * gate;
+  }
+  return gate / (1.f + exponential(-argument)) * up;
 }
+
+// A `read` for round_input: activation(gate) * up, from rows that hold gate and then up.
+struct ReadGated {
+  const float* rows;
+  int64_t stride, width;
+  int32_t activation;
+
+  LOWBIT_INLINE void operator()(int64_t token, int64_t column, int64_t count,
+                                Floats (&values)[kGroupVectors]) const {
+    Floats up[kGroupVectors];
+    load_group(rows + token * stride + column, count, values);
+    load_group(rows + token * stride + width + column, count, up);
+    LOWBIT_UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) values[i] = gated(values[i], up[i], activation);
+  }
+};
 
 inline void rms_norm(int threads, const Norm& norm, int64_t width, const float* input,
                      int64_t tokens, float* output) {

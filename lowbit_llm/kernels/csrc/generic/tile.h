@@ -1,0 +1,186 @@
+// The inner loop: a few rows of weights times a few tokens. Every output is the same chain:
+//   total = fma(exact integer sum of the part, weight scale * input scale, total), part by part.
+
+// A tile is two vectors of rows by a few tokens.
+constexpr int kTileVectors = 2;
+constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
+constexpr int kPrefetchBytes = 2048;
+
+// Where each of a tile's vectors starts: its panel, and its first row within that panel.
+struct TileWeights {
+  const uint8_t* panel[kTileVectors];
+  int first_row;
+
+  TileWeights(const uint8_t* panels, int64_t panel_bytes, int64_t row, int64_t rows)
+      : first_row(static_cast<int>(row % kPanelRows)) {
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      // Past the last panel a vector rereads it, and its results are dropped.
+      panel[vector] = panels + std::min(row + vector * kLanes, rows - 1) / kPanelRows * panel_bytes;
+    }
+  }
+  // When a tile's rows fill whole panels the offsets are constants, which frees registers.
+  LOWBIT_INLINE int row(int vector) const {
+    return kTileRows >= kPanelRows ? vector * kLanes % kPanelRows : first_row + vector * kLanes;
+  }
+  LOWBIT_INLINE const uint8_t* start(int vector) const {
+    return panel[kTilePanels > 1 ? vector : 0];
+  }
+};
+
+struct TileOutput {
+  float* values;      // at the tile's first token and row
+  int64_t stride;     // floats from one token to the next
+  const float* bias;  // at the tile's first row, or null
+  int64_t rows;       // that exist, from the tile's first on
+  bool accumulate;    // add to `values`, as a residual connection does
+};
+
+LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
+  // Computed as an integer: the address may lie past the end of the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+// Packed weights stream from memory and prefetch themselves. Unpacked ones are in cache already,
+// and instead fetch the next packed tile: `lines` lines per group, from `start`.
+struct Upcoming {
+  const uint8_t* start;
+  int64_t lines;
+};
+
+LOWBIT_INLINE void write_outputs(Floats totals, const TileOutput& output, int token, int vector) {
+  const int64_t row = vector * kLanes, count = output.rows - row;
+  if (count <= 0) return;
+  float* to = output.values + token * output.stride + row;
+  if (output.bias) totals += load_first(output.bias + row, count);
+  if (output.accumulate) totals += load_first(to, count);
+  store_first(to, totals, count);
+}
+
+template <class L, int Tokens>
+__attribute__((noinline)) void multiply_tile(const TileWeights& weights,
+                                             const typename L::Places places, Bytes table,
+                                             const InputGroup* inputs, int64_t groups,
+                                             const TileOutput& output, Upcoming upcoming) {
+  using PartDot = Dot<L::kNarrow>;
+  Floats totals[Tokens][kTileVectors] = {};
+  for (int64_t group = 0; group < groups; ++group, inputs += Tokens) {
+    const uint8_t *blocks[kTileVectors], *codes[kTileVectors];
+    LOWBIT_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      blocks[vector] = weights.start(vector) + places.block_at(group);
+      codes[vector] = blocks[vector] + places.codes_at();
+      if (L::kPacked && vector < kTilePanels) {
+        prefetch(blocks[vector], kPrefetchBytes);
+        if (L::kParts > 1) prefetch(blocks[vector], kPrefetchBytes + kLineBytes);
+      }
+    }
+    if constexpr (!L::kPacked) {
+      for (int64_t line = group * upcoming.lines; line < (group + 1) * upcoming.lines; ++line) {
+        prefetch(upcoming.start, line * kLineBytes);
+      }
+    }
+
+    LOWBIT_UNROLL
+    for (int part = 0; part < L::kParts; ++part) {
+      Ints sums[Tokens][kTileVectors];
+      LOWBIT_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        LOWBIT_UNROLL
+        for (Ints& sum : sums[token]) sum = splat_int(inputs[token].dot_start[part]);
+      }
+      LOWBIT_UNROLL
+      for (int within = 0; within < L::kQuadsPerPart; ++within) {
+        const int quad = part * L::kQuadsPerPart + within, line = quad % L::kQuadsPerStep;
+        Bytes levels[kTileVectors];
+        LOWBIT_UNROLL
+        for (int vector = 0; vector < kTileVectors; ++vector) {
+          if (L::kPacked && vector < kTilePanels && line < L::kLines) {
+            prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + kPrefetchBytes);
+          }
+          levels[vector] = L::levels(codes[vector], quad, weights.row(vector), table);
+        }
+        LOWBIT_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
+          const Ints repeated = splat_int(load<int32_t>(inputs[token].values + 4 * quad));
+          LOWBIT_UNROLL
+          for (int vector = 0; vector < kTileVectors; ++vector) {
+            sums[token][vector] = PartDot::add(sums[token][vector], levels[vector], repeated);
+            pin(sums[token][vector]);
+          }
+        }
+      }
+
+      Floats scales[kTileVectors];
+      LOWBIT_UNROLL
+      for (int vector = 0; vector < kTileVectors; ++vector) {
+        scales[vector] = places.scales(blocks[vector], group, part, weights.row(vector));
+        LOWBIT_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
+          totals[token][vector] =
+              fused_multiply_add(to_floats(PartDot::finish(sums[token][vector])),
+                                 scales[vector] * inputs[token].scale, totals[token][vector]);
+        }
+      }
+      if (L::kParts > kMostPartsWithMinimum || !places.has_minimum()) continue;
+      LOWBIT_UNROLL
+      for (int vector = 0; vector < kTileVectors; ++vector) {
+        const Floats minimums =
+            places.minimums(blocks[vector], group, part, weights.row(vector), scales[vector]);
+        LOWBIT_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
+          totals[token][vector] =
+              fused_multiply_add(minimums, splat(inputs[token].total[part % kMostPartsWithMinimum]),
+                                 totals[token][vector]);
+        }
+      }
+    }
+  }
+  LOWBIT_UNROLL
+  for (int token = 0; token < Tokens; ++token) {
+    LOWBIT_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      write_outputs(totals[token][vector], output, token, vector);
+    }
+  }
+}
+
+// multiply_tile for a token count, at most `Most`, that is known only at run time.
+template <class L, int Most, class... Arguments>
+LOWBIT_INLINE void multiply_tile_of(int tokens, const Arguments&... arguments) {
+  if (tokens == Most) return multiply_tile<L, Most>(arguments...);
+  if constexpr (Most > 1) multiply_tile_of<L, Most - 1>(tokens, arguments...);
+}
+
+constexpr int64_t unpack_buffer_bytes(int64_t groups) {
+  return kTilePanels * UnpackedGeometry<kMostParts>::panel_bytes(groups);
+}
+
+template <class L>
+TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes table,
+                        int64_t groups, uint8_t* buffer) {
+  using Unpacked = typename L::Unpacked;
+  using To = typename Unpacked::Places;
+  const TileWeights unpacked(buffer, To::panel_bytes(groups), 0, kTileRows);
+  for (int64_t group = 0; group < groups; ++group) {
+    LOWBIT_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      const uint8_t* from = packed.start(vector) + places.block_at(group);
+      uint8_t* to = buffer + (unpacked.start(vector) - buffer) + To::block_at(group);
+      const int from_row = packed.row(vector), to_row = unpacked.row(vector);
+      for (int part = 0; part < L::kParts; ++part) {
+        const Floats scales = places.scales(from, group, part, from_row);
+        store(to + To::scales_at(part, to_row), scales);
+        if (!places.has_minimum()) continue;
+        store(to + To::kMinimumsAt + To::scales_at(part, to_row),
+              places.minimums(from, group, part, from_row, scales));
+      }
+      LOWBIT_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        store(to + To::codes_at() + Unpacked::lines_at(quad, to_row),
+              L::levels(from + places.codes_at(), quad, from_row, table));
+      }
+    }
+  }
+  return unpacked;
+}

@@ -1,0 +1,60 @@
+"""A mixture of experts, for layers that are not fused as a whole."""
+
+import torch
+
+from . import structs
+from .library import call, empty_floats, float_pointer
+
+
+def padded_rows(rows: int) -> int:
+    """Each expert's rows start a panel."""
+    return rows + -rows % structs.PANEL_ROWS
+
+
+def check_experts(experts: structs.Experts) -> None:
+    hidden, width = experts.hidden_size, experts.down.columns
+    fits = (
+        experts.gate_up.columns == hidden
+        and experts.gate_up.rows >= (experts.count - 1) * padded_rows(2 * width) + 2 * width
+        and experts.down.rows >= (experts.count - 1) * padded_rows(hidden) + hidden
+        and 0 < experts.per_token <= experts.count
+    )
+    if not fits:
+        raise ValueError("its experts do not have the sizes that the config gives")
+
+
+def run_experts(
+    experts: structs.Experts, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
+    """inputs [tokens, hidden size]; `chosen` experts and their `shares` are [tokens, per token]."""
+    check_experts(experts)
+    tokens = len(inputs)
+    inputs, chosen, shares = (
+        inputs.contiguous(),
+        chosen.long().contiguous(),
+        shares.float().contiguous(),
+    )
+    pointers = (
+        float_pointer(inputs, tokens, experts.hidden_size),
+        float_pointer(shares, tokens, experts.per_token),
+    )
+    output = empty_floats(tokens, experts.hidden_size)
+    if tokens:
+        lowest, highest = chosen.aminmax()
+        if (
+            chosen.shape != shares.shape
+            or not chosen.is_cpu
+            or lowest < 0
+            or highest >= experts.count
+        ):
+            raise ValueError(f"The router chose experts outside 0 to {experts.count - 1}.")
+        call(
+            "lowbit_run_experts",
+            experts,
+            pointers[0],
+            tokens,
+            chosen.data_ptr(),
+            pointers[1],
+            output.data_ptr(),
+        )
+    return output

@@ -1,0 +1,73 @@
+"""One weight that is to be packed."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..formats import Format, PackedWeight, packed_shape
+from ..formats.rounded import RoundedMatrix, joined, made_alike
+from ..kernels.experts import padded_rows
+from ..nn.experts import float_pieces, install_packed_stack, stack_shape
+from ..nn.layers import float_matrix, install_packed
+from ..nn.sources import RoundedSource
+
+# One matrix for each expert, or just one; each is pieces [outputs, inputs], one below the other.
+Pieces = list[list[torch.Tensor]]
+
+
+@dataclass(eq=False)
+class Weight:
+    """A matrix with every module that is tied to it, or a stack of experts."""
+
+    name: str
+    modules: list[nn.Module]
+    format: Format
+    # The same for all weights that take the same input. They share an input scale, so that a fused
+    # layer rounds that input once.
+    input_name: str
+    # The user chose the format, so no rule or budget may change it.
+    is_pinned: bool = False
+
+    def __post_init__(self) -> None:
+        self.attribute = self.name.rpartition(".")[2]
+        self.is_stack = self.attribute != "weight"
+        first = self.modules[0]
+        # Experts, outputs and inputs.
+        self.shape = (
+            stack_shape(first, self.attribute) if self.is_stack else (1, *float_matrix(first).shape)
+        )
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        parameter = self.modules[0]._parameters[self.attribute]
+        assert parameter is not None
+        return parameter
+
+    def pieces(self) -> Pieces:
+        first = self.modules[0]
+        return float_pieces(first, self.attribute) if self.is_stack else [[float_matrix(first)]]
+
+    def rounded_already(self) -> list[RoundedMatrix] | None:
+        """The matrices, if the checkpoint has them in one format that we can keep."""
+        pieces = [piece for each in self.pieces() for piece in each]
+        if not all(isinstance(piece, RoundedSource) for piece in pieces):
+            return None
+        alike = made_alike([piece.matrix for piece in pieces])  # type: ignore[attr-defined]
+        step = len(pieces) // self.shape[0]
+        return alike and [joined(alike[i : i + step]) for i in range(0, len(pieces), step)]
+
+    def packed_bytes(self, format: Format) -> int:
+        count, rows, columns = self.shape
+        return math.prod(
+            packed_shape(format, count * padded_rows(rows) if count > 1 else rows, columns)
+        )
+
+    def install(self, packed: PackedWeight) -> None:
+        parameter = nn.Parameter(packed.data, requires_grad=False)
+        for module in self.modules:
+            if self.is_stack:
+                install_packed_stack(module, self.attribute, parameter, self.shape)
+            else:
+                install_packed(module, parameter)

@@ -1,0 +1,1 @@
+"""Measuring a model: whether it runs right, and what rounding cost it."""

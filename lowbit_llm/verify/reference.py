@@ -1,0 +1,122 @@
+"""Stock float32 models that hold one weight in float at a time, so that large ones fit in memory."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from transformers.cache_utils import DynamicCache
+
+from ..formats import PackedWeight, reference
+from ..kernels import matrix as kernels
+from ..kernels.memory import evict, is_file_backed
+from ..models.patch import unfuse
+from ..nn.experts import LowBitExperts, stack_names
+from ..nn.extend import extend
+from ..nn.layers import PACKABLE, LowBitEmbedding
+from ..nn.packed_module import PackedModule
+
+_SLAB_ELEMENTS = 1 << 24
+
+
+def _slabs(rows: int, columns: int) -> tuple[torch.Tensor, ...]:
+    return torch.arange(rows).split(max(1, _SLAB_ELEMENTS // columns))
+
+
+class _DecodesToMultiply(nn.Module):
+    """For a packed projection: torch's float multiply instead of our kernel."""
+
+    _lowbit_rounds_input = False
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        weight: PackedWeight = self.parsed()[0]  # type: ignore[operator]
+        if self._lowbit_rounds_input:
+            inputs = reference.as_rounded(weight, inputs)
+        slabs = _slabs(weight.rows, weight.columns)
+        outputs = [F.linear(inputs, kernels.decode_rows(weight.to_struct(), s)) for s in slabs]
+        output, bias = torch.cat(outputs, dim=-1), self._parameters.get("bias")
+        return output if bias is None else output + bias
+
+
+class _DecodesExperts(nn.Module):
+    _lowbit_rounds_input = False
+
+    def multiply(self: Any, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        if self._lowbit_rounds_input:
+            inputs = reference.as_rounded(self.packed_weights()[name], inputs)
+        return F.linear(inputs, self.expert_values(name, expert))
+
+    def describe(self, per_token: int) -> Any:
+        raise ValueError("the reference does not use the native kernel")
+
+
+def dequantized_twin(model: Any) -> Any:
+    """What `dequantize` gives, but sharing the packed weights and decoding them as it goes."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    unfuse(twin)
+    twin._lowbit_cache_format = None
+    for name, module in list(twin.named_modules()):
+        if isinstance(module, PackedModule) and not isinstance(module, LowBitEmbedding):
+            extend(module, _DecodesToMultiply)
+        elif isinstance(module, LowBitExperts):
+            extend(module, _DecodesExperts)
+        elif type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "config"):
+            # Built anew, so that a stale or rounded table is not taken for the truth.
+            twin.set_submodule(name, type(module)(module.config))
+    return twin.eval()
+
+
+def round_inputs(twin: nn.Module, rounds: bool) -> None:
+    """Makes a twin round activations as the kernels do, which shows the noise to expect."""
+    for module in twin.modules():
+        if isinstance(module, _DecodesToMultiply | _DecodesExperts):
+            module._lowbit_rounds_input = rounds
+
+
+class RoundingCache(DynamicCache):
+    """Rounds keys and values as our pages do."""
+
+    int8 = False
+
+    def _round(self, states: torch.Tensor) -> torch.Tensor:
+        if not self.int8:
+            return states.half().float()
+        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return (states / step).round() * step
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(self._round(keys), self._round(values), *args, **kwargs)
+
+
+class _WidensWhileRunning(nn.Module):
+    """For a module whose large parameters stay in their file, in the checkpoint's dtype."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stored = {p: p.data for p in self.parameters(recurse=False) if p.is_floating_point()}
+        for parameter, data in stored.items():
+            parameter.data = data.float()
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            for parameter, data in stored.items():
+                parameter.data = data
+                if is_file_backed(data):
+                    evict(data)
+
+
+def load_original(source: str, **options: Any) -> Any:
+    """A float checkpoint that computes in float32."""
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{source} is quantized. The original must be a float checkpoint.")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
+    for module in model.modules():
+        if isinstance(module, PACKABLE) or stack_names(module):
+            extend(module, _WidensWhileRunning)
+            continue
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
+    model.config.dtype = torch.float32
+    return model.requires_grad_(False)

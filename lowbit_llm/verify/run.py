@@ -1,0 +1,124 @@
+"""verify(): asks both questions of one model."""
+
+import os
+from collections.abc import Iterable
+from importlib import resources
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from ..auto import AutoModelForCausalLM, saved_quantization
+from ..formats import find_format
+from ..nn.packed_module import is_low_bit
+from ..quantize.texts import Texts, read_texts, to_windows
+from .cost import Original
+from .implementation import check_implementation
+from .reference import load_original
+from .verdict import Verdict
+
+_WINDOW_TOKENS = 512
+_FEWEST_TOKENS = 64
+
+
+def _float_source(model: Any) -> str | None:
+    """The checkpoint that the model was converted from, if it was in this process."""
+    origin = model._lowbit_origin
+    try:
+        is_float = origin.name and not saved_quantization(origin.name, **origin.hub_options)
+    except OSError:  # it was built in memory, or its folder has gone
+        return None
+    return origin.name if is_float and model.hf_quantizer.converted_here else None
+
+
+def verify(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    original: str | os.PathLike[str] | None = None,
+    formats: Iterable[str] = (),
+    text: Texts | None = None,
+    tokens: int = 2048,
+    long_tokens: int = 1280,
+    logits_file: str | os.PathLike[str] | None = None,
+) -> Verdict:
+    """Checks that a low-bit language model runs right, and measures what rounding cost it.
+
+    Args:
+        model: A low-bit, decoder-only model.
+        tokenizer: By default, the one of its checkpoint.
+        original: The float checkpoint. By default, the one that the model was just converted
+            from. Without any, only the implementation is checked.
+        formats: Other formats to convert the original to, and to measure beside the model.
+        text: What to measure the cost on, in any form that `calibration=` takes.
+        tokens: How much of the text to use at most.
+        long_tokens: The length of the long prompt with its reply, or 0 to skip all checks.
+        logits_file: A safetensors file for the token ids and every model's logits.
+    """
+    if not hasattr(model, "generate") or not is_low_bit(model) or model.config.is_encoder_decoder:
+        raise ValueError(
+            "verify takes a low-bit, decoder-only model, as from AutoModelForCausalLM."
+        )
+    if tokens < _FEWEST_TOKENS or (long_tokens and long_tokens < 2 * _FEWEST_TOKENS):
+        raise ValueError("tokens must be 64 or more, and long_tokens 128 or more, or 0.")
+    origin = model._lowbit_origin
+    tokenizer = origin.tokenizer if tokenizer is None else tokenizer
+    if tokenizer is None:
+        raise ValueError("This model's checkpoint has no tokenizer. Pass one.")
+    formats = [
+        find_format(name).name for name in ([formats] if isinstance(formats, str) else formats)
+    ]
+    source = _float_source(model) if original is None else os.fspath(original)
+    if source is None and (formats or text is not None or logits_file or not long_tokens):
+        raise ValueError("Measuring the cost needs the float model. Name it as the original.")
+    sample = resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    texts = read_texts([sample] if text is None else text)
+    windows = to_windows(texts, tokenizer, min(_WINDOW_TOKENS, window or _WINDOW_TOKENS), tokens)
+
+    verdict, was_training = Verdict(origin.name or type(model).__name__), model.training
+    model.eval()
+    try:
+        if long_tokens:
+            verdict.checks, verdict.parting = check_implementation(
+                model, tokenizer, sample, long_tokens
+            )
+        if source is not None:
+            options = {"trust_remote_code": origin.trust_remote_code}
+            options |= origin.hub_options if original is None else {}
+            _measure_costs(
+                verdict, model, tokenizer, source, options, formats, windows, logits_file
+            )
+    finally:
+        model.train(was_training)
+    return verdict
+
+
+def _measure_costs(
+    verdict: Verdict,
+    model: Any,
+    tokenizer: Any,
+    source: str,
+    options: dict[str, Any],
+    formats: list[str],
+    windows: list[torch.Tensor],
+    logits_file: str | os.PathLike[str] | None,
+) -> None:
+    original = Original(load_original(source, **options), windows)
+    verdict.original_perplexity, verdict.original_nbytes = original.perplexity, original.nbytes
+    verdict.tokens = sum(map(len, windows))
+    dumped = {"token_ids": windows, "original": original.logits}
+    for format in (None, *formats):
+        name = format or f"this model ({model.config.quantization_config.format})"
+        candidate = model
+        if format is not None:
+            candidate = AutoModelForCausalLM.from_pretrained(
+                source, load_in_low_bit=format, tokenizer=tokenizer, **options
+            )
+        cost, logits = original.cost_of(name, candidate)
+        verdict.costs.append(cost)
+        if logits_file:
+            dumped[format or "model"] = logits
+    if logits_file:
+        tensors = {name: torch.cat(parts) for name, parts in dumped.items()}
+        save_file(tensors | {"window_lengths": torch.tensor(list(map(len, windows)))}, logits_file)
