@@ -40,8 +40,8 @@ struct Codes<4> {
   static LOWBIT_INLINE Bytes from_nibbles(Bytes line, int quad, Bytes table) {
     return look_up(table, shift_right(line, quad % 2 * 4) & 15);
   }
-  static LOWBIT_INLINE Bytes unpack(const uint8_t* lines, int quad, Bytes table) {
-    return from_nibbles(load<Bytes>(lines + quad / 2 * kLineBytes), quad, table);
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes table) {
+    return from_nibbles(lines[quad / 2], quad, table);
   }
   static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) {
     store(lines, quads[0] | quads[1] << 4);
@@ -53,12 +53,12 @@ struct Codes<4> {
 template <>
 struct Codes<3> {
   static constexpr int kLines = 3, kQuadsPerStep = 8;
-  static LOWBIT_INLINE Bytes unpack(const uint8_t* lines, int quad, Bytes table) {
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes table) {
     if (quad < 6) return Codes<4>::unpack(lines, quad, table);
     Bytes fourth = {};
     LOWBIT_UNROLL
     for (int i = 0; i < 3; ++i) {
-      fourth |= shift_right(load<Bytes>(lines + i * kLineBytes) & 0x88, 3 - i);
+      fourth |= shift_right(lines[i] & 0x88, 3 - i);
     }
     return Codes<4>::from_nibbles(fourth, quad, table);
   }
@@ -75,8 +75,8 @@ struct Codes<3> {
 template <>
 struct Codes<5> {
   static constexpr int kLines = 5, kQuadsPerStep = 8;
-  static LOWBIT_INLINE Bytes unpack(const uint8_t* lines, int quad, Bytes table) {
-    const Bytes fifth = shift_right(load<Bytes>(lines + 4 * kLineBytes), quad - 4) & 16;
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes table) {
+    const Bytes fifth = shift_right(lines[4], quad - 4) & 16;
     return Codes<4>::unpack(lines, quad, table) + fifth;
   }
   static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) {
@@ -94,12 +94,12 @@ struct Codes<5> {
 template <>
 struct Codes<6> {
   static constexpr int kLines = 3, kQuadsPerStep = 4;
-  static LOWBIT_INLINE Bytes unpack(const uint8_t* lines, int quad, Bytes) {
-    if (quad < 3) return load<Bytes>(lines + quad * kLineBytes) & 63;
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes) {
+    if (quad < 3) return lines[quad] & 63;
     Bytes fourth = {};
     LOWBIT_UNROLL
     for (int i = 0; i < 3; ++i) {
-      fourth |= shift_right(load<Bytes>(lines + i * kLineBytes) & 0xc0, 6 - 2 * i);
+      fourth |= shift_right(lines[i] & 0xc0, 6 - 2 * i);
     }
     return fourth;
   }
@@ -113,6 +113,6 @@ struct Codes<6> {
 template <>
 struct Codes<8> {
   static constexpr int kLines = 1, kQuadsPerStep = 1;
-  static LOWBIT_INLINE Bytes unpack(const uint8_t* lines, int, Bytes) { return load<Bytes>(lines); }
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int, Bytes) { return lines[0]; }
   static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) { store(lines, quads[0]); }
 };

@@ -9,10 +9,11 @@ void decode_row(const Matrix& matrix, int64_t row, float* output) {
   const uint8_t* panel = matrix.panels + row / kPanelRows * places.panel_bytes(group_count(matrix));
   for (int64_t group = 0; group < group_count(matrix); ++group) {
     const uint8_t* block = panel + places.block_at(group);
+    typename L::Reader reader;
     int8_t levels[kGroupSize];
     LOWBIT_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      const Bytes biased = L::levels(block + places.codes_at(), quad, first_row, table);
+      const Bytes biased = reader.levels(block + places.codes_at(), quad, first_row, table);
       const Words quads = (Words)(biased - static_cast<uint8_t>(level_bias(L::kNarrow)));
       store<uint32_t>(levels + 4 * quad, quads[lane]);
     }

@@ -119,15 +119,21 @@ class ExpertsRun {
     });
     const int64_t panels = divide_up(rows, kPanelRows);
     const int64_t expert_bytes = panels * Geometry(all.format).panel_bytes(groups);
-    worker.share((slots_[slots - 1].busy_index + 1) * tiles, [&](int64_t item) {
-      const BusyExpert& busy = busy_[item / tiles];
-      Matrix matrix = all;
-      matrix.rows = rows;
-      matrix.panels += busy.expert * expert_bytes;
-      if (matrix.bias) matrix.bias += busy.expert * rows;
-      multiply_tile_at(matrix, item % tiles, input_of(busy),
-                       {output + busy.first_slot * stride, stride, false}, buffers_.own(worker));
-    });
+    const int64_t busy_count = slots_[slots - 1].busy_index + 1;
+    share_tiles(worker, busy_count * tiles, groups * slots / busy_count,
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t index = begin / tiles; index * tiles < end; ++index) {
+                    const BusyExpert& busy = busy_[index];
+                    Matrix matrix = all;
+                    matrix.rows = rows;
+                    matrix.panels += busy.expert * expert_bytes;
+                    if (matrix.bias) matrix.bias += busy.expert * rows;
+                    multiply_tiles(matrix, std::max<int64_t>(0, begin - index * tiles),
+                                   std::min(tiles, end - index * tiles), input_of(busy),
+                                   {output + busy.first_slot * stride, stride, false},
+                                   buffers_.own(worker));
+                  }
+                });
   }
 
   const int64_t wide_stride_, narrow_stride_;

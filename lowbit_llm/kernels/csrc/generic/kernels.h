@@ -3,8 +3,7 @@
 //
 //   kVectorRegisters
 //   kTileTokens                 tokens per tile of unpacked weights
-//   kDirectTokens               up to this many tokens (at most kTileTokens), weights are unpacked
-//                               in registers instead
+//   kDirectTokens               up to this many tokens, weights are unpacked in registers instead
 //   fused_multiply_add          rounds once
 //   multiply_add                rounds once or twice, whichever is quicker
 //   greater, lesser             the second argument if either is NaN

@@ -14,7 +14,7 @@ class LayerRun {
         wide_(scratch.take<float>(tokens * wide_stride_)),
         narrow_(scratch.take<float>(tokens * hidden_size_)),
         attended_(scratch.take<float>(tokens * attended_size_)),
-        own_rows_(scratch.take<float>(threads * kDirectTokens * round_up(hidden_size_, 16))) {}
+        own_rows_(scratch.take<float>(threads * kFewTokens * round_up(hidden_size_, 16))) {}
 
   // Finishes the last `finished` of `tokens` tokens, and only caches the others.
   void run(Worker& worker, const Layer& layer, const Batch& batch, int64_t tokens,
@@ -45,6 +45,8 @@ class LayerRun {
   }
 
  private:
+  static constexpr int kFewTokens = 4;
+
   static int64_t qkv_size(const Attention& attention) {
     return int64_t{attention.heads + 2 * attention.kv_heads} * attention.head_size;
   }
@@ -52,9 +54,9 @@ class LayerRun {
   const float* normalized(Worker& worker, const Norm& norm, const float* hidden,
                           int64_t tokens) const {
     // For a few tokens, repeating the norm on every worker is quicker than a barrier.
-    const bool repeat = tokens <= kDirectTokens;
+    const bool repeat = tokens <= kFewTokens;
     float* rows =
-        repeat ? own_rows_ + worker.index * kDirectTokens * round_up(hidden_size_, 16) : narrow_;
+        repeat ? own_rows_ + worker.index * kFewTokens * round_up(hidden_size_, 16) : narrow_;
     const auto normalize_token = [&](int64_t token) {
       normalize(norm, hidden + token * hidden_size_, hidden_size_, rows + token * hidden_size_);
     };
@@ -117,7 +119,7 @@ class LayerRun {
   float* const wide_;      // [tokens][wide_stride_]: q, k, v and later gate, up
   float* const narrow_;    // [tokens][hidden_size_]
   float* const attended_;  // [tokens][attended_size_]
-  float* const own_rows_;  // per worker: [kDirectTokens][hidden_size_]
+  float* const own_rows_;  // per worker: [kFewTokens][hidden_size_]
 };
 
 inline void run_layers(int threads, const Layer* layers, int64_t layer_count, const Batch& batch) {

@@ -91,9 +91,25 @@ struct Layout : Codes<Bits> {
   static constexpr int lines_at(int quad, int row) {
     return quad / kQuadsPerStep * kLines * kLineBytes + 4 * row;
   }
-  static LOWBIT_INLINE Bytes levels(const uint8_t* codes, int quad, int row, Bytes table) {
-    return Codes<Bits>::unpack(codes + lines_at(quad, row), quad % kQuadsPerStep, table);
-  }
+
+  // Gives the levels of a block's quads, which must be asked for in order.
+  class Reader {
+   public:
+    LOWBIT_INLINE Bytes levels(const uint8_t* codes, int quad, int row, Bytes table) {
+      LOWBIT_UNROLL
+      for (int i = 0; i < kLines; ++i) {
+        if (quad % kQuadsPerStep != 0) break;
+        Ints line = load<Ints>(codes + lines_at(quad, row) + i * kLineBytes);
+        // Or the compiler would load the line again for each use, across two cache lines.
+        if (kQuadsPerStep > 1) pin(line);
+        lines_[i] = (Bytes)line;
+      }
+      return Codes<Bits>::unpack(lines_, quad % kQuadsPerStep, table);
+    }
+
+   private:
+    Bytes lines_[kLines];
+  };
 };
 
 // Calls visit(Layout{}) with the layout of a format that has one scale per group.

@@ -21,13 +21,15 @@ inline int64_t multiply_peak(int threads, int64_t steps) {
       Ints sums[kChains] = {}, quad = {};
       for (int64_t step = 0; step < steps; ++step) {
         LOWBIT_UNROLL
-        for (Ints& sum : sums) {
+        for (int chain = 0; chain < kChains; ++chain) {
           pin(quad);
-          sum = Dot<true>::add(sum, (Bytes)lane_numbers(), quad);
-          pin(sum);
+          sums[chain] = Dot<true>::add(sums[chain], (Bytes)lane_numbers(), quad);
+          pin(sums[chain]);
         }
       }
-      [[maybe_unused]] volatile int32_t kept = fold<1>(sums)[0];
+      LOWBIT_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) quad ^= sums[chain];
+      [[maybe_unused]] volatile int32_t kept = quad[0];
     });
   });
   return threads * steps * kChains * static_cast<int64_t>(sizeof(Bytes));

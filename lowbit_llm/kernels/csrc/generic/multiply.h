@@ -1,33 +1,66 @@
 // Packed matrices times rounded inputs, shared out by tiles of rows.
 
-// kTileRows rows of `matrix`, from `first_row`, for all tokens.
+struct Destination {
+  float* values;  // [tokens][stride]
+  int64_t stride;
+  bool accumulate;
+};
+
+// Tiles [begin, end) of `matrix`, for all tokens.
 template <class L>
-void multiply_rows(const Matrix& matrix, int64_t first_row, const RoundedInput& input,
-                   TileOutput output, uint8_t* unpack_buffer) {
+void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const RoundedInput& input,
+                    Destination destination, uint8_t* unpack_buffer) {
   const Geometry places(matrix.format);
-  const int64_t groups = input.groups_per_token, panel_bytes = places.panel_bytes(groups);
-  const Bytes table = biased_levels(matrix.format);
-  const TileWeights packed(matrix.panels, panel_bytes, first_row, matrix.rows);
-  if (input.tokens <= kDirectTokens) {
-    return multiply_tile_of<L, kDirectTokens>(static_cast<int>(input.tokens), packed, places, table,
-                                              input.groups, groups, output, Upcoming{});
-  }
-  const TileWeights unpacked = unpack_tile<L>(packed, places, table, groups, unpack_buffer);
   const typename L::Unpacked::Places unpacked_places{places.has_minimum()};
-  // The next tile's bytes are fetched evenly over this one's passes.
-  const int64_t next = (first_row + kTileRows) / kPanelRows * panel_bytes;
-  const int64_t end =
-      std::min(next + kTilePanels * panel_bytes, divide_up(matrix.rows, kPanelRows) * panel_bytes);
-  const int64_t lines = divide_up(kTilePanels * panel_bytes,
-                                  divide_up(input.tokens, kTileTokens) * groups * kLineBytes);
-  for (int64_t token = 0, fetched = next; token < input.tokens; token += kTileTokens) {
-    const Upcoming upcoming = fetched < end ? Upcoming{matrix.panels + fetched, lines} : Upcoming{};
-    fetched += groups * lines * kLineBytes;
-    multiply_tile_of<typename L::Unpacked, kTileTokens>(input.tile_tokens(token), unpacked,
-                                                        unpacked_places, table, input.tile(token),
-                                                        groups, output, upcoming);
-    if (token + kTileTokens < input.tokens) output.values += kTileTokens * output.stride;
+  const Bytes table = biased_levels(matrix.format);
+  const int64_t groups = input.groups_per_token, panel_bytes = places.panel_bytes(groups);
+  const int64_t passes = divide_up(input.tokens, kTileTokens);
+  const int64_t lines =
+      passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
+  const bool direct = input.tokens <= kDirectTokens;
+  for (int64_t row = begin * kTileRows; row < end * kTileRows; row += kTileRows) {
+    const TileWeights packed(matrix.panels, panel_bytes, row, matrix.rows);
+    const TileWeights weights =
+        direct ? packed : unpack_tile<L>(packed, places, table, groups, unpack_buffer);
+    int64_t next = (row + kTileRows) / kPanelRows * panel_bytes;
+    const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
+                                      divide_up(matrix.rows, kPanelRows) * panel_bytes);
+    for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
+      Upcoming upcoming{passes > 1 ? 0 : std::min<int64_t>(kPrefetchBytes, panel_bytes), nullptr,
+                        0};
+      if (passes > 1 && next < next_end) upcoming = {0, matrix.panels + next, lines};
+      next += groups * lines * kLineBytes;
+      const TileOutput output{destination.values + token * destination.stride + row,
+                              destination.stride, matrix.bias ? matrix.bias + row : nullptr,
+                              matrix.rows - row, destination.accumulate};
+      if (direct) {
+        multiply_tile_of<L, std::min(kDirectTokens, kTileTokens)>(input.tile_tokens(token), weights,
+                                                                  places, table, input.tile(token),
+                                                                  groups, output, upcoming);
+      } else {
+        multiply_tile_of<typename L::Unpacked, kTileTokens>(
+            input.tile_tokens(token), weights, unpacked_places, table, input.tile(token), groups,
+            output, upcoming);
+      }
+    }
   }
+}
+
+inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
+                           const RoundedInput& input, Destination destination,
+                           uint8_t* unpack_buffer) {
+  with_layout(matrix.format, [&](auto layout) {
+    multiply_tiles<decltype(layout)>(matrix, begin, end, input, destination, unpack_buffer);
+  });
+}
+
+// Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(begin, end).
+template <class Body>
+void share_tiles(Worker& worker, int64_t tiles, int64_t groups_times_tokens, Body&& body) {
+  constexpr int64_t kWorkPerRun = 32;
+  const int64_t runs =
+      std::min(tiles, round_up(divide_up(tiles * groups_times_tokens, kWorkPerRun), worker.count));
+  worker.share(runs, [&](int64_t run) { body(tiles * run / runs, tiles * (run + 1) / runs); });
 }
 
 struct MultiplyBuffers {
@@ -47,37 +80,23 @@ struct MultiplyBuffers {
 // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
 constexpr int64_t spread_stride(int64_t floats) { return round_up(floats, 32) + 16; }
 
-struct Destination {
-  float* values;  // [tokens][stride]
-  int64_t stride;
-  bool accumulate;
-};
-
-inline void multiply_tile_at(const Matrix& matrix, int64_t tile, const RoundedInput& input,
-                             Destination destination, uint8_t* unpack_buffer) {
-  const int64_t row = tile * kTileRows;
-  const TileOutput output{destination.values + row, destination.stride,
-                          matrix.bias ? matrix.bias + row : nullptr, matrix.rows - row,
-                          destination.accumulate};
-  with_layout(matrix.format, [&](auto layout) {
-    multiply_rows<decltype(layout)>(matrix, row, input, output, unpack_buffer);
-  });
-}
-
 // Multiplies matrices that share a rounded input, and lays their outputs side by side.
 inline void multiply(Worker& worker, const Matrix* matrices, int count, const RoundedInput& input,
                      Destination destination, const MultiplyBuffers& buffers) {
   int64_t tiles = 0;
   for (int i = 0; i < count; ++i) tiles += divide_up(matrices[i].rows, kTileRows);
-  worker.share(tiles, [&](int64_t tile) {
-    const Matrix* matrix = matrices;
-    Destination part = destination;
-    for (; tile >= divide_up(matrix->rows, kTileRows); ++matrix) {
-      tile -= divide_up(matrix->rows, kTileRows);
-      part.values += matrix->rows;
-    }
-    multiply_tile_at(*matrix, tile, input, part, buffers.own(worker));
-  });
+  share_tiles(
+      worker, tiles, input.groups_per_token * input.tokens, [&](int64_t begin, int64_t end) {
+        Destination part = destination;
+        for (const Matrix* matrix = matrices; end > 0; part.values += matrix->rows, ++matrix) {
+          const int64_t own = divide_up(matrix->rows, kTileRows);
+          if (begin < own)
+            multiply_tiles(*matrix, std::max<int64_t>(begin, 0), std::min(end, own), input, part,
+                           buffers.own(worker));
+          begin -= own;
+          end -= own;
+        }
+      });
 }
 
 // Rounds what `read` supplies and multiplies it by each matrix, rounding anew only where needed.

@@ -5,7 +5,7 @@
 constexpr int kTileVectors = 2;
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 // Where each of a tile's vectors starts: its panel, and its first row within that panel.
 struct TileWeights {
@@ -36,14 +36,17 @@ struct TileOutput {
   bool accumulate;    // add to `values`, as a residual connection does
 };
 
+// Into the second-level cache, which can wait for many more lines at once than the first.
 LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
   // Computed as an integer: the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     2);
 }
 
-// Packed weights stream from memory and prefetch themselves. Unpacked ones are in cache already,
-// and instead fetch the next packed tile: `lines` lines per group, from `start`.
+// What a pass over a tile fetches for later. The only pass runs `distance` bytes ahead in each of
+// its panels. Several passes share the next tile out: each takes `lines` per group, from `start`.
 struct Upcoming {
+  int64_t distance;
   const uint8_t* start;
   int64_t lines;
 };
@@ -61,24 +64,27 @@ template <class L, int Tokens>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
-                                             const TileOutput& output, Upcoming upcoming) {
+                                             const TileOutput& output, const Upcoming upcoming) {
   using PartDot = Dot<L::kNarrow>;
+  const int64_t panel_bytes = places.panel_bytes(groups);
   Floats totals[Tokens][kTileVectors] = {};
   for (int64_t group = 0; group < groups; ++group, inputs += Tokens) {
     const uint8_t *blocks[kTileVectors], *codes[kTileVectors];
+    typename L::Reader readers[kTileVectors];
     LOWBIT_UNROLL
     for (int vector = 0; vector < kTileVectors; ++vector) {
       blocks[vector] = weights.start(vector) + places.block_at(group);
       codes[vector] = blocks[vector] + places.codes_at();
-      if (L::kPacked && vector < kTilePanels) {
-        prefetch(blocks[vector], kPrefetchBytes);
-        if (L::kParts > 1) prefetch(blocks[vector], kPrefetchBytes + kLineBytes);
-      }
     }
-    if constexpr (!L::kPacked) {
-      for (int64_t line = group * upcoming.lines; line < (group + 1) * upcoming.lines; ++line) {
-        prefetch(upcoming.start, line * kLineBytes);
-      }
+    for (int64_t line = group * upcoming.lines; line < (group + 1) * upcoming.lines; ++line) {
+      prefetch(upcoming.start, line * kLineBytes);
+    }
+    // Past its end, a panel is followed by its counterpart in the next tile.
+    const bool wraps = places.block_at(group + 1) + upcoming.distance > panel_bytes;
+    const int64_t ahead = upcoming.distance + (wraps ? (kTilePanels - 1) * panel_bytes : 0);
+    for (int vector = 0; L::kPacked && vector < kTilePanels; ++vector) {
+      prefetch(blocks[vector], ahead);
+      if (L::kParts > 1) prefetch(blocks[vector], ahead + kLineBytes);
     }
 
     LOWBIT_UNROLL
@@ -87,7 +93,8 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
       LOWBIT_UNROLL
       for (int token = 0; token < Tokens; ++token) {
         LOWBIT_UNROLL
-        for (Ints& sum : sums[token]) sum = splat_int(inputs[token].dot_start[part]);
+        for (int vector = 0; vector < kTileVectors; ++vector)
+          sums[token][vector] = splat_int(inputs[token].dot_start[part]);
       }
       LOWBIT_UNROLL
       for (int within = 0; within < L::kQuadsPerPart; ++within) {
@@ -96,9 +103,9 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
         LOWBIT_UNROLL
         for (int vector = 0; vector < kTileVectors; ++vector) {
           if (L::kPacked && vector < kTilePanels && line < L::kLines) {
-            prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + kPrefetchBytes);
+            prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
           }
-          levels[vector] = L::levels(codes[vector], quad, weights.row(vector), table);
+          levels[vector] = readers[vector].levels(codes[vector], quad, weights.row(vector), table);
         }
         LOWBIT_UNROLL
         for (int token = 0; token < Tokens; ++token) {
@@ -167,6 +174,7 @@ TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes 
     for (int vector = 0; vector < kTileVectors; ++vector) {
       const uint8_t* from = packed.start(vector) + places.block_at(group);
       uint8_t* to = buffer + (unpacked.start(vector) - buffer) + To::block_at(group);
+      typename L::Reader reader;
       const int from_row = packed.row(vector), to_row = unpacked.row(vector);
       for (int part = 0; part < L::kParts; ++part) {
         const Floats scales = places.scales(from, group, part, from_row);
@@ -178,7 +186,7 @@ TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes 
       LOWBIT_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
         store(to + To::codes_at() + Unpacked::lines_at(quad, to_row),
-              L::levels(from + places.codes_at(), quad, from_row, table));
+              reader.levels(from + places.codes_at(), quad, from_row, table));
       }
     }
   }

@@ -8,7 +8,7 @@ namespace {
 #include "operations.h"
 
 constexpr int kTileTokens = 6;
-constexpr int kDirectTokens = 4;
+constexpr int kDirectTokens = 6;
 
 LOWBIT_INLINE HalfWords pair_products(Bytes unsigned_bytes, Bytes signed_bytes) {
   return (HalfWords)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);

@@ -8,7 +8,7 @@ namespace {
 constexpr int kLanes = 16;
 constexpr int kVectorRegisters = 32;
 constexpr int kTileTokens = 6;
-constexpr int kDirectTokens = 5;
+constexpr int kDirectTokens = 24;
 
 #include "../../generic/vector.h"
 

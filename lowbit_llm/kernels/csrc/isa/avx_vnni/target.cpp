@@ -8,7 +8,7 @@ namespace {
 #include "../avx2/operations.h"
 
 constexpr int kTileTokens = 6;
-constexpr int kDirectTokens = 4;
+constexpr int kDirectTokens = 6;
 
 LOWBIT_INLINE Ints add_quad_products(Ints sums, Bytes unsigned_bytes, Ints signed_bytes) {
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)unsigned_bytes,
