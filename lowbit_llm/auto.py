@@ -1,40 +1,28 @@
 """transformers' Auto classes, with low-bit loading. Remote code is found by these class names."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from .checkpoints.atomic import finish_interrupted_save
+from .checkpoints.foreign import Foreign, Location, read_foreign, stored_quantization
 from .checkpoints.origin import Origin, hub_options
-from .model import CacheFormat, Optimize, Request, check_options, current_request, equip
+from .model import CacheFormat, Optimize, check_options, equip
 from .quantize.config import METHOD, LowBitConfig, Quality
+from .quantize.request import Request, current_request
 from .quantize.texts import Texts, read_texts
-
-Source = str | os.PathLike[str]
-
-
-def saved_quantization(source: Source, **kwargs: Any) -> dict[str, Any]:
-    """The `quantization_config` in a checkpoint's config.json; empty for a float checkpoint."""
-    finish_interrupted_save(Path(source, kwargs.get("subfolder") or ""))
-    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub_options(kwargs))
-    return config.get("quantization_config") or {}
 
 
 def _check_against_saved(
-    source: Source, asked: LowBitConfig, saved: dict[str, Any], calibration: Texts | None
+    source: Location, asked: LowBitConfig, saved: dict[str, Any], calibration: Texts | None
 ) -> None:
-    if saved.get("quant_method") != METHOD:
-        raise ValueError(
-            f"{source} is already quantized with {saved.get('quant_method')}, which lowbit_llm "
-            "does not read. Load the original float model."
-        )
     stored = LowBitConfig.from_dict(saved)
-    if asked.format != stored.format:
+    if asked.format != stored.format and (asked.format, stored.format) != ("int4", None):
         raise ValueError(
             f"{source} is saved in {stored.format}, not {asked.format}. Load it with "
             f"load_low_bit, or convert the original model to {asked.format}."
@@ -65,11 +53,38 @@ def _drop_dtype(kwargs: dict[str, Any]) -> None:
             )
 
 
+def _build_empty(auto_class: Any, options: dict[str, Any], config: Any) -> Any:
+    with torch.device("meta"):
+        return auto_class.from_config(
+            copy.deepcopy(config), trust_remote_code=options.get("trust_remote_code")
+        )
+
+
+def _load_foreign(
+    foreign: Foreign, auto_class: Any, source: Location, *model_args: Any, **kwargs: Any
+) -> Any:
+    """What the Auto class would do, with the config and tensors that our reader made."""
+    model_class, config = type(_build_empty(auto_class, kwargs, foreign.config)), foreign.config
+    config.name_or_path = os.fspath(source)
+    for name in ("config", "gguf_file", "trust_remote_code", *hub_options(kwargs)):
+        kwargs.pop(name, None)
+    for name in [name for name in kwargs if name in vars(config) and name != "quantization_config"]:
+        setattr(config, name, kwargs.pop(name))
+    if kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = foreign.generation_config
+    loaded = model_class.from_pretrained(
+        None, *model_args, config=config, state_dict=foreign.state, **kwargs
+    )
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    return loaded
+
+
 class _LowBitAuto:
     @classmethod
     def from_pretrained(
         cls,
-        pretrained_model_name_or_path: Source,
+        pretrained_model_name_or_path: Location,
         *model_args: Any,
         load_in_4bit: bool = False,
         load_in_low_bit: str | None = None,
@@ -86,7 +101,8 @@ class _LowBitAuto:
         """Loads a transformers model, in low bits if asked or if it was saved so.
 
         Args:
-            pretrained_model_name_or_path: A hub name or a folder.
+            pretrained_model_name_or_path: A hub name, a folder or a GGUF file. A checkpoint that
+                another program quantized keeps its values, and formats apply to what it left in float.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
             load_in_low_bit: "int3" to "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
                 over `load_in_4bit`. With neither, a float checkpoint loads in float.
@@ -103,13 +119,20 @@ class _LowBitAuto:
             **kwargs: As for transformers' `from_pretrained`.
         """
         source = pretrained_model_name_or_path
-        saved = saved_quantization(source, **kwargs)
+        stored = stored_quantization(source, **kwargs)
+        is_ours = stored.get("quant_method") == METHOD
         format = "int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
-        if format is None and saved.get("quant_method") == METHOD:
-            format = LowBitConfig.from_dict(saved).format
-        optimize = format is not None if optimize_model is None else optimize_model
+        if format is None and is_ours:
+            format = LowBitConfig.from_dict(stored).format
+        load, tensors = super().from_pretrained, None  # type: ignore[misc]
+        in_low_bits = bool(format or stored)
+        if stored and not is_ours:
+            foreign = read_foreign(
+                source, stored, kwargs, tokenizer, partial(_build_empty, cls, kwargs)
+            )
+            load, tensors = partial(_load_foreign, foreign, cls), foreign.state
+        optimize = in_low_bits if optimize_model is None else optimize_model
         check_options(optimize, kv_cache)
-
         low_bit_only = {
             "modules_to_not_convert": modules_to_not_convert or None,
             "kv_cache": kv_cache,
@@ -121,23 +144,30 @@ class _LowBitAuto:
         }
 
         request = None
-        if format is not None:
+        if in_low_bits:
             if kwargs.get("quantization_config") is not None:
                 raise ValueError("Pass either a low-bit format or quantization_config, not both.")
             config = LowBitConfig(
                 format, modules_to_not_convert, layer_formats, memory_budget, quality
             )
-            if saved:
-                _check_against_saved(source, config, saved, calibration)
+            if is_ours:
+                _check_against_saved(source, config, stored, calibration)
             else:
                 kwargs["quantization_config"] = config
             _drop_dtype(kwargs)
             # Hub kernels would replace the forwards that we patch.
             kwargs.setdefault("use_kernels", False)
-            name = os.path.abspath(source) if os.path.isdir(source) else str(source)
+            name = os.path.abspath(source) if os.path.exists(source) else str(source)
             trusted = bool(kwargs.get("trust_remote_code"))
-            origin = Origin(name, hub_options(kwargs), trusted, tokenizer)
-            request = Request(origin, None if calibration is None else read_texts(calibration))
+            origin = Origin(
+                name,
+                hub_options(kwargs),
+                trusted,
+                tokenizer if tensors is None else foreign.tokenizer,
+            )
+            request = Request(
+                origin, None if calibration is None else read_texts(calibration), tensors
+            )
         elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(
                 f"{given[0]} applies to low-bit loads. Add load_in_4bit=True, or remove it."
@@ -147,7 +177,7 @@ class _LowBitAuto:
 
         token = current_request.set(request)
         try:
-            loaded = super().from_pretrained(source, *model_args, **kwargs)  # type: ignore[misc]
+            loaded = load(source, *model_args, **kwargs)
         finally:
             current_request.reset(token)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
@@ -157,19 +187,31 @@ class _LowBitAuto:
     @classmethod
     def load_low_bit(
         cls,
-        pretrained_model_name_or_path: Source,
+        pretrained_model_name_or_path: Location,
         *model_args: Any,
         optimize_model: Optimize = True,
         **kwargs: Any,
     ) -> Any:
-        """Maps a checkpoint that `save_low_bit` wrote. Takes the arguments of `from_pretrained`."""
+        """Opens what `save_low_bit` wrote, ours or BigDL's. Takes `from_pretrained`'s arguments."""
         source = pretrained_model_name_or_path
-        if saved_quantization(source, **kwargs).get("quant_method") != METHOD:
+        if not stored_quantization(source, **kwargs):
             raise ValueError(
                 f"{source} was not written by save_low_bit: its config.json does not say so. "
                 "Load a float model with from_pretrained(..., load_in_4bit=True)."
             )
         return cls.from_pretrained(source, *model_args, optimize_model=optimize_model, **kwargs)
+
+    @classmethod
+    def from_gguf(
+        cls, fpath: Location, optimize_model: Optimize | None = None, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """The model and the tokenizer of a GGUF file. Takes the arguments of `from_pretrained`."""
+        if not os.path.isfile(fpath):
+            raise FileNotFoundError(f"There is no file {fpath}.")
+        model = cls.from_pretrained(
+            fpath, gguf_file=os.fspath(fpath), optimize_model=optimize_model, **kwargs
+        )
+        return model, model._lowbit_origin.tokenizer
 
 
 class AutoModel(_LowBitAuto, transformers.AutoModel): ...

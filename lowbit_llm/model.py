@@ -3,9 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -22,20 +21,11 @@ from .nn.extend import extend
 from .quantize.config import METHOD
 from .quantize.dequantize import unpack_in_place
 from .quantize.quantizer import LowBitQuantizer
-from .quantize.texts import Document
+from .quantize.request import Request, current_request
 from .report import explain
 
 Optimize = bool | Literal["require"]
 CacheFormat = Literal["float16", "int8"]
-
-
-class Request(NamedTuple):
-    origin: Origin
-    calibration: dict[str, Document] | None = None
-
-
-# Set by our Auto classes, since transformers hands a quantizer nothing but its config.
-current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
 
 
 class LowBitModel(nn.Module):
@@ -118,8 +108,13 @@ def equip(
 @register_quantizer(METHOD)
 class Quantizer(LowBitQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        origin, documents = current_request.get() or Request(Origin(model.name_or_path))
-        tokenizer = None if self.pre_quantized else find_tokenizer(origin)
+        request = current_request.get() or Request(Origin(model.name_or_path))
+        origin, documents = request.origin, request.calibration
+        tokenizer = (
+            None
+            if self.pre_quantized or not self.quantization_config.format
+            else find_tokenizer(origin)
+        )
         self.finish_loading(model, tokenizer, documents)
         equip(model, origin, optimize=True, kv_cache=None)
 

@@ -80,7 +80,7 @@ def test_chat_commands_and_resuming(run, smol_folder, tmp_path):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["generate", __file__, "hi"], "is a file"),
+        (["generate", __file__, "hi"], "not a GGUF file"),
         (["generate", "./no/such/folder", "hi"], "no/such/folder"),
         (["chat", SMOL, "--resume", "missing"], "no saved chat at missing"),
         (["info", "--format", "nf4"], "apply to a model"),

@@ -79,10 +79,16 @@ def test_a_row_ignores_its_batch_threads_and_instruction_set(
 def random_matrix(format, rows, columns, codes=None, ordered=False):
     """Any codes and scales, as another program might have written them."""
     groups = -(-columns // 64)
-    codes = torch.randint(2**format.bits, (rows, columns), dtype=torch.uint8) if codes is None else codes
+    codes = (
+        torch.randint(2**format.bits, (rows, columns), dtype=torch.uint8)
+        if codes is None
+        else codes
+    )
     scales, factors = torch.randn(rows, groups * format.parts, format.fields), None
     if format.scale_type == ScaleType.HALF:
         scales = scales.half()
+    elif format.scale_type == ScaleType.EXPONENT:
+        scales = torch.randint_like(scales, -6, 3, dtype=torch.int8)
     elif format.scale_type == ScaleType.BYTE:
         scales = torch.randint_like(scales, -128, 128, dtype=torch.int8)
         factors = torch.randn(rows, -(-groups // 4), format.fields).half()
@@ -90,7 +96,9 @@ def random_matrix(format, rows, columns, codes=None, ordered=False):
     def read(wanted):
         return Fields(codes[wanted], scales[wanted], None if factors is None else factors[wanted])
 
-    return RoundedMatrix(format, rows, columns, read, 0.25, torch.randperm(columns) if ordered else None)
+    return RoundedMatrix(
+        format, rows, columns, read, 0.25, torch.randperm(columns) if ordered else None
+    )
 
 
 @pytest.mark.parametrize("name", STORED_FORMATS)
@@ -118,7 +126,10 @@ def test_feedback_is_the_plain_recurrence_and_lowers_the_output_error(isa, name)
 
     # Each level is the nearest one to the weight plus its share of the earlier errors.
     fields = from_panels(format, fed.panels, fed.groups)
-    values, steps = fields.values(format)[:24], fields.scales[:24, :, 0].float().repeat_interleave(64, 1)
+    values, steps = (
+        fields.values(format)[:24],
+        fields.scales[:24, :, 0].float().repeat_interleave(64, 1),
+    )
     padded = torch.nn.functional.pad(weights / scale, (0, 42))
     rotated = reference.rotate(padded.view(24, 3, 64)).flatten(1)
     aims = (rotated + (rotated - values) @ feedback[:, :192].tril(-1).T) / steps
@@ -139,7 +150,9 @@ def test_damage_is_found_and_placed():
 def test_the_largest_sums_do_not_overflow(isa, name):
     format = STORED_FORMATS[name]
     ends = [format.levels.index(end(format.levels)) for end in (min, max)]
-    weight = repack([random_matrix(format, 32, 128, torch.tensor(ends, dtype=torch.uint8).repeat(128, 16).T)])
+    weight = repack(
+        [random_matrix(format, 32, 128, torch.tensor(ends, dtype=torch.uint8).repeat(128, 16).T)]
+    )
     flat = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
     inputs = (reference.rotate(flat) if format.rotated else flat).repeat(4, 2)
     inputs = inputs / weight.input_scale

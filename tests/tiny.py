@@ -39,6 +39,33 @@ FAMILIES = {
     "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 48},
 }
 
+_SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 2}
+_SHARED = {
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 128,
+    "first_k_dense_replace": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    **_SIZES,
+}
+_LATENT = {
+    "kv_lora_rank": 64,
+    "q_lora_rank": 64,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+    "head_dim": ...,
+    "num_key_value_heads": 4,
+}
+MIXTURES = {
+    "mixtral": _SIZES,
+    "qwen3_moe": {**_SIZES, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    "glm4_moe": {**_SHARED, "use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": {**_SIZES, "num_local_experts": 4, "sliding_window": 24},
+    "deepseek_v3": {**_SHARED, **_LATENT},
+    "glm_moe_dsa": {**_SHARED, **_LATENT, "index_n_heads": 2, "index_head_dim": 64},
+}
+
 
 def float_model(model_type="llama", seed=0, **overrides):
     """Weights are large enough for attention to be sharp, so that a wrong position shows."""

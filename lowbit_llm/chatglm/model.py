@@ -3,17 +3,18 @@
 import copy
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig, GlmForCausalLM
+from transformers import AutoConfig, GlmForCausalLM
 
-from ..checkpoints.origin import find_file, hub_options
+from ..checkpoints.files import read_checkpoint
+from ..checkpoints.foreign import generation_config_of
+from ..checkpoints.origin import hub_options
 from ..in_memory import optimize_model
 from ..nn.sources import Source
-from ..quantize.config import LowBitConfig
-from ..quantize.quantizer import READ_BY_US
+from ..quantize.request import current_request
 from .config import ChatGLMConfig
 from .dialects import GLM4Dialect
 from .methods import ChatGLM2Methods, ChatGLM3Methods
-from .weights import read_original
+from .weights import native_state
 
 
 class ChatGLMForConditionalGeneration(GlmForCausalLM):
@@ -29,23 +30,22 @@ class ChatGLMForConditionalGeneration(GlmForCausalLM):
     def from_pretrained(
         cls, pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **kwargs: Any
     ) -> Any:
-        source = str(pretrained_model_name_or_path)
+        source = str(pretrained_model_name_or_path or config.name_or_path)
         config = copy.deepcopy(config) or AutoConfig.from_pretrained(source, **hub_options(kwargs))
         if config.original_layout is None:
-            return super().from_pretrained(source, *args, config=config, **kwargs)
+            return super().from_pretrained(
+                pretrained_model_name_or_path, *args, config=config, **kwargs
+            )
 
-        state = read_original(source, config, kwargs)
-        if isinstance(kwargs.get("quantization_config"), LowBitConfig):
-            setattr(config, READ_BY_US, True)
-        else:
+        stored = kwargs.pop("state_dict", None) or read_checkpoint(source, kwargs)
+        state, request = native_state(stored, config, source), current_request.get()
+        if request is not None:
+            request.tensors = state
+        elif kwargs.get("quantization_config") is None:
             state = {n: t.materialize() if isinstance(t, Source) else t for n, t in state.items()}
         config.original_layout = None
         if kwargs.get("generation_config") is None:
-            kwargs["generation_config"] = (
-                GenerationConfig.from_pretrained(source, **hub_options(kwargs))
-                if find_file(source, "generation_config.json", kwargs)
-                else GenerationConfig.from_model_config(config)
-            )
+            kwargs["generation_config"] = generation_config_of(source, config, kwargs)
         loaded = super().from_pretrained(None, *args, config=config, state_dict=state, **kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         model.name_or_path = model.config.name_or_path = source

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.files import read_checkpoint
 from ..formats import FORMATS
 from ..formats.panels import Fields
 from ..formats.rounded import RoundedMatrix
 from ..kernels.memory import releaser
 from ..kernels.structs import GROUP_SIZE
-from ..nn.sources import RoundedSource
+from ..nn.sources import RoundedSource, rows_of, stacked_rows
 from .config import ChatGLMConfig
 
 _TABLES = {
@@ -33,6 +32,12 @@ def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Itera
     layout = config.original_layout
 
     def take(name: str) -> torch.Tensor:
+        halves = [
+            f"transformer.{name}".replace("dense_h_to_4h", half)
+            for half in ("gate_proj", "up_proj")
+        ]
+        if f"transformer.{name}" not in stored and all(half in stored for half in halves):
+            return stacked_rows([stored[half] for half in halves])  # as ipex-llm saves them
         if f"transformer.{name}" not in stored:
             raise ValueError(f"{source} lacks transformer.{name}. Download the model again.")
         return stored[f"transformer.{name}"]
@@ -48,10 +53,14 @@ def _entries(stored: dict[str, torch.Tensor], config: Any, source: str) -> Itera
         sizes += [config.num_key_value_heads * config.head_dim] * 2
         if len(rows) != sum(sizes):
             raise ValueError(f"The query_key_value tensors of {source} do not fit its config.json.")
-        if layout["grouped"]:
-            return rows.split(sizes)
+        numbers = torch.arange(len(rows))
+        by_head = (
+            numbers.view(-1, 3, config.head_dim).transpose(0, 1).flatten(1)
+            if not layout["grouped"]
+            else None
+        )
         return [
-            part.flatten(0, 1) for part in rows.unflatten(0, (-1, 3, config.head_dim)).unbind(1)
+            rows_of(rows, own) for own in (numbers.split(sizes) if by_head is None else by_head)
         ]
 
     for old, new in (*_TABLES.items(), ("encoder.final_layernorm", "model.norm")):
@@ -89,8 +98,8 @@ def _rounded(name: str, weight: torch.Tensor, scale: torch.Tensor, bits: int) ->
     )
 
 
-def read_original(
-    source: str, config: ChatGLMConfig, options: dict[str, Any]
+def native_state(
+    stored: dict[str, torch.Tensor], config: ChatGLMConfig, source: str
 ) -> dict[str, torch.Tensor]:
     """A state dict. In that of a quantized checkpoint, the matrices are rounded sources."""
     assert config.original_layout is not None
@@ -104,7 +113,7 @@ def read_original(
         **dict.fromkeys(("q_proj", "k_proj", "v_proj")),  # checked as they are split
     }
     state = {}
-    for entry in _entries(read_checkpoint(source, options), config, source):
+    for entry in _entries(stored, config, source):
         name, tensor, scale = entry
         rows = expected_rows.get(name.split(".")[-2], config.hidden_size)
         if rows is not None and tensor.shape[:1] != (rows,):

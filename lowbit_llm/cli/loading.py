@@ -9,6 +9,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from .. import auto
+from ..checkpoints.foreign import stored_quantization
 from ..formats import FORMATS
 
 
@@ -22,7 +23,11 @@ def at_least(lowest: float, kind: type = int) -> Callable[[str], Any]:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    parser.add_argument("model", nargs="?" if optional else None, help="a hub name or a folder")
+    parser.add_argument(
+        "model",
+        nargs="?" if optional else None,
+        help="a hub name, a folder, a GGUF file, or OWNER/REPOSITORY/FILE.gguf",
+    )
     parser.add_argument("--format", choices=FORMATS, help="for a float checkpoint (default: int4)")
     parser.add_argument("--threads", type=at_least(1), help="default: torch's")
     parser.add_argument(
@@ -113,9 +118,18 @@ def _auto_class(source: str) -> Any:
 
 def load_model(arguments: argparse.Namespace) -> Any:
     source, options = arguments.model, dict[str, Any]()
-    if Path(source).is_file():
-        raise ValueError(f"{source} is a file. Give the model's folder, or its name on the hub.")
-    is_saved = auto.saved_quantization(source).get("quant_method") == auto.METHOD
+    stored = stored_quantization(source) if not Path(source).is_file() else {"quant_method": "gguf"}
+    is_gguf = stored.get("quant_method") == "gguf"
+    if (
+        is_gguf
+        and not Path(source).is_file()
+        and source.count("/") >= 2
+        and not source.startswith(("/", "."))
+    ):
+        owner, repository, options["gguf_file"] = source.split("/", 2)
+        source = f"{owner}/{repository}"
+    elif is_gguf:
+        options["gguf_file"] = source if Path(source).is_file() else None
     if "kv_cache" in arguments:
         options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
     if "quality" in arguments:
@@ -124,9 +138,10 @@ def load_model(arguments: argparse.Namespace) -> Any:
         }
         options["layer_formats"] = dict(arguments.layer_format or ())
         options["modules_to_not_convert"] = arguments.keep_float
-    return _auto_class(source).from_pretrained(
+    auto_class = auto.AutoModelForCausalLM if is_gguf else _auto_class(source)
+    return auto_class.from_pretrained(
         source,
-        load_in_low_bit=arguments.format or (None if is_saved else "int4"),
+        load_in_low_bit=arguments.format or (None if stored else "int4"),
         trust_remote_code=arguments.trust_remote_code,
         **options,
     )

@@ -12,6 +12,7 @@ _SCALE_DTYPES = {
     ScaleType.HALF: torch.float16,
     ScaleType.FLOAT: torch.float32,
     ScaleType.BYTE: torch.int8,
+    ScaleType.EXPONENT: torch.int8,
 }
 _QUADS_PER_STEP = {3: 8, 4: 2, 5: 8, 6: 4, 8: 1}
 
@@ -26,6 +27,8 @@ class Fields(NamedTuple):
     def scales_and_minimums(self, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
         """Each float32 [rows, parts of all groups]."""
         values = self.scales.float()
+        if format.scale_type == ScaleType.EXPONENT:
+            values = (2 ** values.double()).float()
         if self.factors is not None:
             factors = self.factors.float().repeat_interleave(GROUPS_PER_FACTOR * format.parts, 1)
             values = values * factors[:, : values.shape[1]]

@@ -23,6 +23,7 @@ class RoundedMatrix:
     multiplier: float = 1.0  # of every weight
     input_order: torch.Tensor | None = None
     release: Callable[[], None] = lambda: None  # drops the file's pages from memory
+    notice: str | None = None  # how these values differ from the file's, if they do
 
     def select(self, rows: torch.Tensor) -> "RoundedMatrix":
         return replace(self, rows=len(rows), read=lambda wanted: self.read(rows[wanted]))
@@ -55,7 +56,7 @@ def made_alike(matrices: Sequence[RoundedMatrix]) -> list[RoundedMatrix] | None:
             return None
     if len({(matrix.format, matrix.multiplier) for matrix in matrices}) == 1:
         return list(matrices)
-    if any(matrix.format.scale_type == ScaleType.BYTE for matrix in matrices):
+    if any(matrix.format.scale_type > ScaleType.FLOAT for matrix in matrices):
         return None
     widened = [matrix.with_float_scales() for matrix in matrices]
     return widened if len({matrix.format for matrix in widened}) == 1 else None
@@ -96,7 +97,9 @@ def repack(matrices: Sequence[RoundedMatrix]) -> PackedWeight:
         for slab, slab_target in zip(slabs, target.split(slab_panels), strict=True):
             fields = matrix.read(slab)
             floats = fields.scales if fields.factors is None else fields.factors
-            if not (floats.isfinite().all() and input_scale[0].isfinite()):
+            # The largest exponent marks NaN.
+            is_nan = matrix.format.scale_type == ScaleType.EXPONENT and (floats == 127).any()
+            if is_nan or not (floats.isfinite().all() and input_scale[0].isfinite()):
                 raise NotFiniteError
             slab_target.copy_(to_panels(matrix.format, fields))
         matrix.release()

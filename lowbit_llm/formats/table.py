@@ -12,7 +12,7 @@ _LAYOUTS = {
     *((4, True, 2), (5, True, 2), (4, True, 4), (6, True, 4)),
     *((bits, False, parts) for bits in (4, 8) for parts in (1, 2)),
 }
-_SCALE_BYTES = {ScaleType.HALF: 2, ScaleType.FLOAT: 4, ScaleType.BYTE: 1}
+_SCALE_BYTES = {ScaleType.HALF: 2, ScaleType.FLOAT: 4, ScaleType.BYTE: 1, ScaleType.EXPONENT: 1}
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ _FOREIGN = (
     Format("q6_k", 6, _signed(6), parts=4, scale_type=ScaleType.BYTE),
     Format("iq4_nl", 4, _IQ4, parts=2),
     Format("iq4_xs", 4, _IQ4, parts=2, scale_type=ScaleType.BYTE),
-    Format("mxfp4", 4, _E2M1_DOUBLED, parts=2),
+    Format("mxfp4", 4, _E2M1_DOUBLED, parts=2, scale_type=ScaleType.EXPONENT),
     Format("nvfp4", 4, _E2M1_DOUBLED, parts=4),
     # With zero points, as GPTQ and AWQ have them, per 64 or 32 weights.
     Format("zero_int4", 4, _signed(4), minimum=Minimum.IN_STEPS),
@@ -137,7 +137,7 @@ STORED_FORMATS = {
     variant.name: variant
     for format in (*FORMATS.values(), *_FOREIGN)
     for variant in (format, format.with_float_scales())
-    if variant is format or not (format.rotated or format.scale_type == ScaleType.BYTE)
+    if variant is format or (format.scale_type == ScaleType.HALF and not format.rotated)
 }
 
 

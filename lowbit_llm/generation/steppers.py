@@ -33,7 +33,7 @@ def rope_boundary(config: Any) -> tuple[float, bool]:
     for kind in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
         if "dynamic" in kind.get("rope_type", ""):
             return config.max_position_embeddings, True
-        if kind.get("rope_type") == "longrope":
+        if kind.get("rope_type") == "longrope" and kind["short_factor"] != kind["long_factor"]:
             return kind["original_max_position_embeddings"], False
     return float("inf"), False
 

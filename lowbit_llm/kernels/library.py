@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from . import structs
+from .memory import with_huge_pages
 
 _MATRIX, _ATTENTION = POINTER(structs.Matrix), POINTER(structs.Attention)
 _SEQUENCES = POINTER(structs.Sequence)
@@ -31,6 +32,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "lowbit_multiply_peak": [c_int64, POINTER(c_int64)],
 }
 _OUT_OF_MEMORY, _NOT_FINITE = 1, 2
+_HUGE_BYTES = 4 << 20
 
 
 class NotFiniteError(ValueError):
@@ -103,4 +105,5 @@ def float_pointer(tensor: torch.Tensor, *shape: int) -> int:
 
 def empty_floats(*shape: int) -> torch.Tensor:
     """An output buffer, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    output = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return with_huge_pages(output) if output.nbytes >= _HUGE_BYTES else output

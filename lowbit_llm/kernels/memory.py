@@ -20,12 +20,16 @@ def _advise(tensor: torch.Tensor, advice: int) -> None:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
-def allocate_bytes(count: int) -> torch.Tensor:
-    """Uninitialized int8 memory that kernels will stream: huge pages save a TLB miss per 4 KB."""
-    data = torch.empty(count, dtype=torch.int8, device="cpu")
+def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For new memory. They save a page fault, and later a TLB miss, per 4 KB."""
     if sys.platform == "linux":
-        _advise(data, mmap.MADV_HUGEPAGE)
-    return data
+        _advise(tensor, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def allocate_bytes(count: int) -> torch.Tensor:
+    """Uninitialized int8 memory that kernels will stream."""
+    return with_huge_pages(torch.empty(count, dtype=torch.int8, device="cpu"))
 
 
 def is_file_backed(tensor: torch.Tensor) -> bool:

@@ -86,7 +86,7 @@ class Pages:
             if index < len(self.pages):
                 self.pages[index] = page.copy_(self.pages[index])
             else:
-                self.pages.append(page.zero_())
+                self.pages.append(page)  # kernels read no slot before they have written it
             self._update_pointers()
             self._owned.add(index)
         return structs.Sequence(self._pointers, past, tokens)

@@ -11,7 +11,7 @@ MAX_HEAD_SIZE = 256
 
 
 class ScaleType(IntEnum):
-    HALF, FLOAT, BYTE = range(3)
+    HALF, FLOAT, BYTE, EXPONENT = range(4)
 
 
 class Minimum(IntEnum):

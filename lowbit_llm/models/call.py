@@ -1,11 +1,46 @@
 """The tokens of one forward call, laid out as the native layers take them: without padding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ..kernels.layers import LayerStack, Rotary, Span
 from ..nn.cache import PagedLayer
+
+
+def as_padding_mask(masks: dict[str, Any], window: int | None, past: int, tokens: int) -> Any:
+    """The 2-D mask or None that a multimodal model's masks by layer type come to, if they do.
+
+    Otherwise, as when an image's tokens see each other, it returns `masks`.
+    """
+    full = masks.get("full_attention")
+    if masks.keys() - {"full_attention", "sliding_attention"} or "full_attention" not in masks:
+        return masks
+    distance = torch.arange(past, past + tokens)[:, None] - torch.arange(past + tokens)
+
+    def allowed(mask: torch.Tensor) -> torch.Tensor:
+        return mask if mask.dtype == torch.bool else mask == 0
+
+    given = [mask for mask in masks.values() if mask is not None]
+    if not all(
+        torch.is_tensor(m) and m.dim() == 4 and m.shape[2:] == distance.shape for m in given
+    ):
+        return masks
+    real = (
+        torch.ones(1, past + tokens, dtype=torch.bool) if full is None else allowed(full)[:, 0, -1]
+    )
+    for kind, mask in masks.items():
+        reach = window if kind == "sliding_attention" and window else past + tokens
+        expected = (distance >= 0) & (distance < reach) & real[:, None, None]
+        if mask is None:
+            agrees = real.all() and reach >= past + tokens
+        else:
+            is_mask = mask.dtype == torch.bool or ((mask == 0) | (mask < -1e4)).all()
+            agrees = is_mask and ((allowed(mask) == expected) | ~real[:, None, past:, None]).all()
+        if not agrees:
+            return masks
+    return None if real.all() else real
 
 
 def padding_problem(first: PagedLayer, mask: object, batch: int, tokens: int) -> str | None:

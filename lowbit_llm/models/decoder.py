@@ -14,7 +14,7 @@ from ..kernels.layers import Rotary
 from ..nn.cache import PagedLayer, adopt
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.extend import Transient
-from .call import PackedCall, padding_problem
+from .call import PackedCall, as_padding_mask, padding_problem
 from .describe import rotary_kinds
 from .family import Family
 from .plan import DecoderPlan
@@ -141,11 +141,15 @@ class FusedDecoder(nn.Module):
         else:
             store.require_batch(batch)
             first: PagedLayer = pages.layers[0]
-            if mask_problem := padding_problem(first, attention_mask, batch, tokens):
+            padding = attention_mask
+            if isinstance(padding, dict):
+                window = getattr(self.config, "sliding_window", None)
+                padding = as_padding_mask(padding, window, first.slots, tokens)
+            if mask_problem := padding_problem(first, padding, batch, tokens):
                 store.announce(first.slots, None)
                 problem = problem or mask_problem
             else:
-                call = PackedCall(first, attention_mask, tokens)
+                call = PackedCall(first, padding, tokens)
                 if position_ids is None:
                     position_ids = call.positions()
                 elif (

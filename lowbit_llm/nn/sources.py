@@ -1,11 +1,11 @@
 """Weights that pass through transformers' loading while they are still in their files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..formats.rounded import RoundedMatrix
+from ..formats.rounded import RoundedMatrix, joined, made_alike
 from .lazy import LazyTensor
 
 
@@ -32,6 +32,53 @@ class RoundedSource(Source):
 
     def materialize(self) -> torch.Tensor:
         return self.matrix.values()
+
+
+class ComputedSource(Source):
+    """A matrix that no format holds exactly.
+
+    Details: a function that gives it, what it is stored as, the format to round it to, and a
+    function that drops its file's pages from memory.
+    """
+
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        values: Callable[[], torch.Tensor],
+        stored_as: str,
+        format: str,
+        release: Callable[[], None] = lambda: None,
+    ) -> "ComputedSource":
+        return cls(shape, values, stored_as, format, release)
+
+    def materialize(self) -> torch.Tensor:
+        values, _, _, release = self.details
+        matrix: torch.Tensor = values()
+        release()
+        return matrix
+
+
+def rows_of(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Some rows of a source or a tensor."""
+    if isinstance(matrix, RoundedSource):
+        return RoundedSource.of(matrix.matrix.select(rows))
+    if isinstance(matrix, ComputedSource):
+        values, *rest = matrix.details
+        return ComputedSource.of((len(rows), matrix.shape[1]), lambda: values()[rows], *rest)
+    is_run = bool((rows.diff() == 1).all())
+    return matrix[int(rows[0]) : int(rows[-1]) + 1] if is_run else matrix[rows]
+
+
+def stacked_rows(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Sources or tensors, one below the other."""
+    if not any(isinstance(matrix, Source) for matrix in matrices):
+        return torch.cat(list(matrices))
+    rounded = [matrix.matrix for matrix in matrices if isinstance(matrix, RoundedSource)]
+    if len(rounded) == len(matrices) and (alike := made_alike(rounded)):
+        return RoundedSource.of(joined(alike))
+    shape = sum(map(len, matrices)), matrices[0].shape[1]
+    return ComputedSource.of(shape, lambda: torch.cat(list(matrices)), "mixed formats", "sym_int8")
 
 
 def interleave_halves(values: torch.Tensor, dim: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ..formats.rounded import repack
 from ..kernels.library import NotFiniteError
 from ..kernels.memory import return_freed_memory
 from ..models.patch import fuse, unfuse
-from ..nn.sources import Source
+from ..nn.sources import ComputedSource, Source
 from .budget import fit_formats, least_bytes, measure_sensitivity
 from .calibration import built_in_ids, call_inputs, own_window, takes_text
 from .config import LowBitConfig
@@ -35,25 +35,38 @@ _BEST_GROWTH = 1.04
 
 def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:
     """Packs what the checkpoint has rounded already. Returns the weights that are left to round."""
-    left, mixed = [], []
+    left, notices = [], dict[str, str]()  # each with a weight that it applies to
     for weight in weights:
-        if matrices := weight.rounded_already():
+        sources = [piece for piece in weight.pieces()[0] if isinstance(piece, Source)]
+        if weight.is_pinned or not sources:
+            left += [weight] if weight.is_pinned or config.format else []
+        elif matrices := weight.rounded_already():
             try:
                 weight.install(repack(matrices))
             except NotFiniteError:
                 raise not_finite_error(weight.name) from None
-        elif any(isinstance(piece, Source) for piece in weight.pieces()[0]):
-            weight.format, weight.is_pinned = FORMATS["sym_int8"], True
-            mixed.append(weight)
-        elif config.format is not None:
+            notices |= {matrices[0].notice: weight.name} if matrices[0].notice else {}
+        else:
+            is_computed = isinstance(sources[0], ComputedSource)
+            stored_as, format = (
+                sources[0].details[1:3] if is_computed else ("mixed formats", "sym_int8")
+            )
+            weight.format, weight.is_pinned = FORMATS[format], True
+            error = "2%" if format == "int6" else "0.6%"
+            notices[
+                f"Weights in {stored_as} are converted to {format}, which changes them by about {error}"
+            ] = weight.name
             left.append(weight)
-    if mixed:
+    for notice, name in notices.items():
+        warnings.warn(f"{notice} ({name}, for one).", stacklevel=2)
+    tuned = config.quality == "best" or config.memory_budget or config.format not in (None, "int4")
+    if weights and tuned and all(weight.is_pinned for weight in left) and not config.layer_formats:
         warnings.warn(
-            f"{len(mixed)} weights, such as {mixed[0].name}, have no exact low-bit form here. They "
-            "are rounded to sym_int8, which changes them by about 0.6%.",
+            "This checkpoint is rounded already and keeps its values, so the format, quality and "
+            "budget that were asked for apply to none of its weights.",
             stacklevel=2,
         )
-    return left + mixed
+    return left
 
 
 def _make_rest_float32(model: nn.Module, weights: list[Weight], owns_sources: bool) -> None:
@@ -174,8 +187,10 @@ def convert_model(
     """
     weights = [weight for weight in select_weights(model, config) if weight.name not in fresh]
     weights = _keep_rounded(weights, config)
+    if documents is not None and not weights:
+        raise ValueError("This checkpoint is rounded already. Calibrate the original model.")
     ids = None
-    if documents is not None or any(weight.format.rotated for weight in weights):
+    if documents is not None or (config.format and any(w.format.rotated for w in weights)):
         ids = _calibration_ids(model, config, tokenizer, documents)
     _make_rest_float32(model, weights, owns_sources)
     # The others are checked as they are packed, so that they are read only once.

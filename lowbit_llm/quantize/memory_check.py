@@ -1,10 +1,15 @@
 """Refuses a model that cannot fit before any of it is read."""
 
+import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
+import torch
 from torch import nn
 
+from ..formats import FORMATS
+from ..nn.sources import Source
 from .weight import Weight
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -16,7 +21,10 @@ def available_bytes() -> int:
     return int(min([free, *(int(limit) for limit in limits if limit.isdigit())]))
 
 
-def converted_bytes(model: nn.Module, weights: list[Weight]) -> int:
+def converted_bytes(model: nn.Module, weights: list[Weight], stored: Iterable[torch.Tensor]) -> int:
+    """Weights that are rounded already are taken to need four bits."""
+    if any(isinstance(tensor, Source) for tensor in stored):
+        weights = [dataclasses.replace(weight, format=FORMATS["int4"]) for weight in weights]
     packed = {id(module._parameters[w.attribute]) for w in weights for module in w.modules}
     floats = sum(4 * tensor.numel() for tensor in model.parameters() if id(tensor) not in packed)
     return floats + sum(weight.packed_bytes(weight.format) for weight in weights)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import GenerationConfig
 from transformers.utils import logging
 
 # Half are asked in the chat template; the others are begun as plain text.
@@ -84,7 +83,10 @@ def write_windows(
             width, shortest = max(map(len, rows)), min(map(len, rows))
             ids = torch.tensor([[0] * (width - len(row)) + row for row in rows])
             mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
-            sampling = GenerationConfig(
+            written = model.generate(
+                ids,
+                attention_mask=mask,
+                streamer=_Progress(bar),
                 do_sample=True,
                 temperature=1.0,
                 top_k=200,
@@ -95,7 +97,6 @@ def write_windows(
                 min_new_tokens=size - shortest if stops else None,
                 pad_token_id=0,
             )
-            written = model.generate(ids, sampling, attention_mask=mask, streamer=_Progress(bar))
             bar.update(shortest * len(rows))
             windows += [
                 line[width - len(row) :][:size] for line, row in zip(written, rows, strict=True)

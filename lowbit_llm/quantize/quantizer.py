@@ -11,15 +11,14 @@ from transformers.quantizers import HfQuantizer
 from ..checkpoints.files import read_tensors
 from ..nn.experts import install_packed_stack, stack_names, stack_shape
 from ..nn.layers import PACKABLE, install_packed
+from ..nn.sources import Source
 from .conversion import convert_model
 from .lazy_experts import keep_experts_apart
 from .memory_check import converted_bytes, require_memory
+from .request import current_request
 from .rounding import require_finite
 from .selection import select_weights
 from .texts import Document
-
-# Set on the config that goes with such a state dict.
-READ_BY_US = "_lowbit_read_by_us"
 
 
 def _was_loaded(parameter: torch.Tensor) -> bool:
@@ -67,10 +66,13 @@ class LowBitQuantizer(HfQuantizer):
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = checkpoint_files or []
+        request = current_request.get()
+        ours = None if request is None else request.tensors
         self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
+        self.source_name = self.source_name if request is None or files else request.origin.name
         # A state dict is its caller's, unless one of our readers made it.
-        self.owns_sources = bool(files) or vars(model.config).pop(READ_BY_US, False)
-        stored_by_name = read_tensors(files, "meta")
+        self.owns_sources, self.read_by_us = bool(files or ours), bool(ours)
+        stored_by_name = ours or read_tensors(files, "meta")
         stored = stored_by_name.values()
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
@@ -86,13 +88,15 @@ class LowBitQuantizer(HfQuantizer):
             }
             return
         weights = select_weights(model, self.quantization_config)
-        require_memory(self.source_name, converted_bytes(model, weights))
+        require_memory(self.source_name, converted_bytes(model, weights, stored))
         self._check_shapes(model, stored_by_name)
         # A parameter that already has its checkpoint's dtype is loaded as a view of the file.
         sizes: Counter[torch.dtype] = Counter()
         for tensor in stored:
-            sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-        dtype = sizes.most_common(1)[0][0] if sizes else self.source_dtype
+            sizes[tensor.dtype] += tensor.numel() * (
+                tensor.is_floating_point() and not isinstance(tensor, Source)
+            )
+        dtype = sizes.most_common(1)[0][0] if sizes.total() else self.source_dtype
         for weight in weights:
             for module in weight.modules:
                 parameter = module.get_parameter(weight.attribute)
@@ -104,8 +108,9 @@ class LowBitQuantizer(HfQuantizer):
         # A saved checkpoint has the model's own tensor names, whatever layout it came from.
         model._weight_conversions = []
         fresh = {name for name, parameter in model.named_parameters() if not _was_loaded(parameter)}
-        if self.pre_quantized:
+        if self.pre_quantized or self.read_by_us:
             self._check_complete(model, fresh)
+        if self.pre_quantized:
             self._install_packed(model)
             require_finite(model)
         else:
@@ -132,7 +137,7 @@ class LowBitQuantizer(HfQuantizer):
         if type(model).__name__ not in (model.config.architectures or ()):
             body = "" if model.base_model is model else f"{model.base_model_prefix}."
             fresh = {name for name in fresh if name.startswith(body) and "pooler." not in name}
-        else:
+        elif self.pre_quantized:
             unused = self.packed_names - self.shapes.keys()
             # Counted too, because transformers may have renamed tensors that it did load.
             loaded = sum(parameter.dtype == torch.int8 for parameter in model.parameters())

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache
 
 from ..generation.generate import use_pages
 from ..generation.steppers import rope_boundary
@@ -193,13 +193,18 @@ def _cache_differences(layers: Any, pairs: Any) -> Iterator[tuple[str, int]]:
             yield f"the cache of {layer.name}", int(differs.nonzero()[0])
 
 
-def _check_retrieval(reply: str, parting: Parting | None, start: int) -> Check:
-    if re.match(rf"\W*{_SECRET}", reply):
+def _check_retrieval(
+    tokenizer: Any, reply: list[int], parting: Parting | None, start: int
+) -> Check:
+    answer = tokenizer.decode(reply)
+    if re.match(rf"\W*{_SECRET}", answer):
         return Check("retrieval", True, f"found the fact {start} tokens back")
-    # Had the reference known better, the texts would part within the answer's few tokens.
-    if parting and not parting.near_tie and parting.position < start + len(_SECRET) + 2:
-        detail = f"answered {reply[:20]!r}, and the reference does not"
-        return Check("retrieval", False, detail, None, parting.position)
+    if parting is not None and not parting.near_tie:
+        theirs = tokenizer.decode(reply[: parting.position - start]) + parting.reference[0][0]
+        digits = re.sub(r"^\W*", "", theirs)[: len(_SECRET)]
+        if digits and _SECRET.startswith(digits):
+            detail = f"answered {answer[:20]!r} where the reference begins {theirs!r}"
+            return Check("retrieval", False, detail, None, parting.position)
     return Check("retrieval", True, "not found, but the reference does no better")
 
 
@@ -230,7 +235,10 @@ def check_implementation(
         chunks = _chunks(variant, short.shape[1], [43, 20])
         checks.append(reference.check(f"{name}, cache on", variant, chunks))
 
-    greedy = GenerationConfig(
+    generated = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        eos_token_id=None,
         max_new_tokens=new_tokens,
         do_sample=False,
         num_beams=1,
@@ -238,9 +246,6 @@ def check_implementation(
         no_repeat_ngram_size=0,
         output_logits=True,
         return_dict_in_generate=True,
-    )
-    generated = model.generate(
-        prompt, greedy, attention_mask=torch.ones_like(prompt), eos_token_id=None
     )
     ids, start = generated.sequences[:, :-1], prompt.shape[1]
     reference = _Reference(model, twin, ids, slice(start - 1, None))
@@ -250,5 +255,5 @@ def check_implementation(
         tokenizer, torch.cat(generated.logits), reference.exact.logits[0], start
     )
     checks.append(_check_generation(model, ids, generated, reference.exact, parting))
-    reply = tokenizer.decode(generated.sequences[0, start:])
-    return [*checks, _check_retrieval(reply, parting, start)], parting
+    reply = generated.sequences[0, start:].tolist()
+    return [*checks, _check_retrieval(tokenizer, reply, parting, start)], parting

@@ -18,7 +18,7 @@ from ..nn.extend import extend
 from ..nn.layers import PACKABLE, LowBitEmbedding
 from ..nn.packed_module import PackedModule
 
-_SLAB_ELEMENTS = 1 << 24
+_SLAB_ELEMENTS, _LARGE_ELEMENTS = 1 << 24, 1 << 19
 
 
 def _slabs(rows: int, columns: int) -> tuple[torch.Tensor, ...]:
@@ -113,7 +113,9 @@ def load_original(source: str, **options: Any) -> Any:
         raise ValueError(f"{source} is quantized. The original must be a float checkpoint.")
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
     for module in model.modules():
-        if isinstance(module, PACKABLE) or stack_names(module):
+        # Small ones are widened now: some models cast an input to their dtype.
+        is_large = any(each.numel() >= _LARGE_ELEMENTS for each in module.parameters(recurse=False))
+        if is_large and (isinstance(module, PACKABLE) or stack_names(module)):
             extend(module, _WidensWhileRunning)
             continue
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):

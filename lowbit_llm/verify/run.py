@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..auto import AutoModelForCausalLM, saved_quantization
+from ..auto import AutoModelForCausalLM
+from ..checkpoints.foreign import stored_quantization
 from ..formats import find_format
 from ..nn.packed_module import is_low_bit
 from ..quantize.texts import Texts, read_texts, to_windows
@@ -25,7 +26,7 @@ def _float_source(model: Any) -> str | None:
     """The checkpoint that the model was converted from, if it was in this process."""
     origin = model._lowbit_origin
     try:
-        is_float = origin.name and not saved_quantization(origin.name, **origin.hub_options)
+        is_float = origin.name and not stored_quantization(origin.name, **origin.hub_options)
     except OSError:  # it was built in memory, or its folder has gone
         return None
     return origin.name if is_float and model.hf_quantizer.converted_here else None
@@ -109,7 +110,7 @@ def _measure_costs(
     verdict.tokens = sum(map(len, windows))
     dumped = {"token_ids": windows, "original": original.logits}
     for format in (None, *formats):
-        name = format or f"this model ({model.config.quantization_config.format})"
+        name = format or f"this model ({model.config.quantization_config.format or 'as stored'})"
         candidate = model
         if format is not None:
             candidate = AutoModelForCausalLM.from_pretrained(

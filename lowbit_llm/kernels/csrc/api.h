@@ -10,7 +10,13 @@ constexpr int kPageTokens = 64;  // tokens in one page of the KV cache
 constexpr int kMaxHeadSize = 256;
 
 // Byte scales are int8 multiples of a float16 factor, which kGroupsPerFactor groups share.
-enum ScaleType : int32_t { kHalfScales = 0, kFloatScales = 1, kByteScales = 2 };
+// Exponent scales are two to the power of an int8.
+enum ScaleType : int32_t {
+  kHalfScales = 0,
+  kFloatScales = 1,
+  kByteScales = 2,
+  kExponentScales = 3
+};
 constexpr int kGroupsPerFactor = 4;
 // A minimum in steps is stored as a multiple of the scale.
 enum Minimum : int32_t { kNoMinimum = 0, kPlainMinimum = 1, kMinimumInSteps = 2 };

@@ -47,10 +47,15 @@ class Geometry {
     const int entry = part * kPanelRows + row;
     if (scale_type_ == kHalfScales) return load_halves(entries + 2 * entry);
     if (scale_type_ == kFloatScales) return load<Floats>(entries + 4 * entry);
+    const Floats bytes = load_int8s(reinterpret_cast<const int8_t*>(entries) + entry);
+    if (scale_type_ == kExponentScales) {
+      // In two steps, since the lowest powers are not normal numbers.
+      const Ints exponent = round_to_ints(bytes), half = exponent >> 1;
+      return (Floats)((half + 127) << 23) * (Floats)((exponent - half + 127) << 23);
+    }
     const uint8_t* factors =
         block - (group & (kGroupsPerFactor - 1)) * block_bytes_ - factor_bytes_;
-    return load_halves(factors + 2 * (field * kPanelRows + row)) *
-           load_int8s(reinterpret_cast<const int8_t*>(entries) + entry);
+    return load_halves(factors + 2 * (field * kPanelRows + row)) * bytes;
   }
 
   int scale_type_, minimum_, entry_bytes_, minimums_at_, codes_at_, block_bytes_, factor_bytes_;

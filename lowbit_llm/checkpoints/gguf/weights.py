@@ -1,0 +1,160 @@
+"""GGUF tensors under transformers' names, with llama.cpp's rearrangements undone."""
+
+import re
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType, ReaderTensor
+
+from ...nn.sources import ComputedSource, ExpertsSource, interleave_halves, rows_of, stacked_rows
+from .blocks import matrix_of
+from .container import GGUFFile
+
+_TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b")},
+    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_output": "self_attn.o_proj",
+    "attn_sinks.weight": "self_attn.sinks",
+    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+    **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
+_GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+_MERGED_MLP = {"ffn_up": "mlp.gate_up_proj"}
+_LAYER_BY_MODEL_TYPE = {
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "phi3": _MERGED_MLP,
+    "glm": _MERGED_MLP,
+    "glm4": _MERGED_MLP
+    | {"post_attention_norm": "post_self_attn_layernorm", "post_ffw_norm": "post_mlp_layernorm"},
+    "gpt_oss": {"ffn_gate_inp": "mlp.router"},
+}
+# In each query and key head, the rotary pairs have been moved next to each other.
+_PERMUTED = ("llama", "mixtral", "smollm3")
+
+Tensors = dict[str, Any]  # a stack of experts is a list of matrices
+
+
+def _load(tensor: ReaderTensor) -> Any:
+    data = torch.from_numpy(tensor.data)
+    if tensor.tensor_type == GGMLQuantizationType.BF16:
+        data = data.view(torch.bfloat16)
+    if data.dim() > 3 or data.dtype not in (
+        torch.uint8,
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+    ):
+        raise ValueError(f"{tensor.name} is neither a weight nor a stack of weights")
+    if data.dim() == 1:
+        is_float = data.is_floating_point()
+        return data if is_float else matrix_of(data[None], tensor.tensor_type, tensor.name)[0]
+    matrices = [
+        each if each.is_floating_point() else matrix_of(each, tensor.tensor_type, tensor.name)
+        for each in (data if data.dim() == 3 else [data])
+    ]
+    return matrices if data.dim() == 3 else matrices[0]
+
+
+def _latent_up_projection(keys: list[torch.Tensor], values: list[torch.Tensor]) -> torch.Tensor:
+    """The file has it split by head, with the keys' half transposed."""
+
+    def join() -> torch.Tensor:
+        return torch.cat(
+            [part.float() for k, v in zip(keys, values, strict=True) for part in (k.T, v)]
+        )
+
+    shape = len(keys) * (keys[0].shape[1] + len(values[0])), values[0].shape[1]
+    return ComputedSource.of(shape, join, "transposed blocks", "sym_int8")
+
+
+def _regroup_layer(own: Tensors, config: Any) -> dict[str, torch.Tensor]:
+    """Takes from `own` the tensors that transformers groups differently, under their new names."""
+    found = {}
+    if "ffn_down_exps.weight" in own:
+        oss = config.model_type == "gpt_oss"
+        gate, up, down = (own.pop(f"ffn_{x}_exps.weight") for x in ("gate", "up", "down"))
+        found["mlp.experts.gate_up_proj"] = ExpertsSource.of(
+            list(zip(gate, up, strict=True)), oss, oss
+        )
+        found["mlp.experts.down_proj"] = ExpertsSource.of([[each] for each in down], oss)
+        if oss:
+            gate, up, down = (own.pop(f"ffn_{x}_exps.bias") for x in ("gate", "up", "down"))
+            found["mlp.experts.gate_up_proj_bias"] = interleave_halves(torch.cat((gate, up), 1), 1)
+            found["mlp.experts.down_proj_bias"] = down
+    if "attn_k_b.weight" in own:
+        own["attn_kv_b.weight"] = _latent_up_projection(
+            own.pop("attn_k_b.weight"), own.pop("attn_v_b.weight")
+        )
+    if "ffn_gate.weight" in own and "ffn_up" in _LAYER_BY_MODEL_TYPE.get(config.model_type, ()):
+        own["ffn_up.weight"] = stacked_rows([own.pop("ffn_gate.weight"), own["ffn_up.weight"]])
+    for kind in ("weight", "bias"):
+        if f"attn_qkv.{kind}" in own and config.model_type != "phi3":
+            merged, size = own.pop(f"attn_qkv.{kind}"), config.num_key_value_heads * config.head_dim
+            parts = torch.arange(len(merged)).split([len(merged) - 2 * size, size, size])
+            own |= {
+                f"attn_{x}.{kind}": rows_of(merged, rows)
+                for x, rows in zip("qkv", parts, strict=True)
+            }
+        for name in (
+            {f"attn_q.{kind}", f"attn_k.{kind}"} & own.keys()
+            if config.model_type in _PERMUTED
+            else ()
+        ):
+            rows = torch.arange(len(own[name])).view(-1, config.head_dim // 2, 2).mT.flatten()
+            own[name] = rows_of(own[name], rows)
+    return found
+
+
+def _renamed(name: str, table: dict[str, str]) -> str:
+    module, _, kind = name.rpartition(".")
+    if name not in table and module not in table:
+        raise ValueError(f"its tensor {name} has no known place")
+    return table.get(name) or f"{table[module]}.{kind}"
+
+
+def read_weights(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
+    state, layers = {}, [Tensors() for _ in range(config.num_hidden_layers)]
+    table = _LAYER | _LAYER_BY_MODEL_TYPE.get(config.model_type, {})
+    try:
+        for name, tensor in file.tensors.items():
+            if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
+                # Later blocks predict further tokens, which the model itself does not use.
+                if int(match[1]) < len(layers):
+                    layers[int(match[1])][match[2]] = _load(tensor)
+                elif (
+                    f"{file.metadata['general.architecture']}.nextn_predict_layers"
+                    not in file.metadata
+                ):
+                    raise ValueError(f"its tensor {name} lies past its {len(layers)} layers")
+            elif not name.startswith("rope_"):
+                state[_renamed(name, _TOP)] = _load(tensor)
+        for index, own in enumerate(layers):
+            found = _regroup_layer(own, config)
+            found |= {_renamed(name, table): tensor for name, tensor in own.items()}
+            state |= {f"model.layers.{index}.{name}": tensor for name, tensor in found.items()}
+        if stacks := [name for name, tensor in state.items() if isinstance(tensor, list)]:
+            raise ValueError(f"{stacks[0]} has three dimensions")
+    except KeyError as error:
+        raise file.damaged(f"a layer lacks {error}") from None
+    except (ValueError, RuntimeError, IndexError, TypeError) as error:
+        raise file.damaged(error) from None
+    if config.model_type.startswith("gemma"):
+        state |= {
+            name: tensor.float() - 1
+            for name, tensor in state.items()
+            if name.endswith("norm.weight")
+        }
+    return state

@@ -1,0 +1,20 @@
+"""What our Auto classes know and the quantizer needs: transformers hands it only its config."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+
+from ..checkpoints.origin import Origin
+from .texts import Document
+
+
+@dataclass
+class Request:
+    origin: Origin
+    calibration: dict[str, Document] | None = None
+    # The state dict, if one of our readers made it from the checkpoint's files.
+    tensors: dict[str, torch.Tensor] | None = None
+
+
+current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

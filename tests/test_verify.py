@@ -1,0 +1,171 @@
+"""verify passes healthy models, and names the place of planted faults."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import FAMILIES, SMOL, float_model, low_bit_model, mean_kl
+
+import lowbit_llm
+from lowbit_llm import cli, verify
+from lowbit_llm.kernels.pages import Pages
+from lowbit_llm.models import describe
+from lowbit_llm.models.decoder import FusedDecoder
+
+
+def failures(model, **options):
+    verdict = verify(model, **{"long_tokens": 256} | options)
+    failed = {check.name: check for check in verdict.checks if not check.passed}
+    assert verdict.passed == (not failed) and ("FAIL" in repr(verdict)) == bool(failed)
+    return failed
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_healthy_models_pass_over_20_seeds(family):
+    for seed in range(20):
+        options = {"kv_cache": "int8"} if seed % 4 == 3 else {}
+        assert not failures(low_bit_model(family, seed, options), long_tokens=128), seed
+
+
+@pytest.mark.parametrize(
+    "family, fields",
+    [
+        ("olmo2", {}),
+        ("gpt2", {"num_key_value_heads": ..., "head_dim": ...}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": ...}),
+        (
+            "llama",
+            {
+                "max_position_embeddings": 200,
+                "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0},
+            },
+        ),
+    ],
+)
+def test_other_models_pass(family, fields):
+    assert not failures(low_bit_model(family, **fields))
+
+
+def test_a_shifted_mask(monkeypatch):
+    honest = describe.describe_attention
+
+    def shifted(shape, layer, heads, scale, window, soft_cap):
+        return honest(shape, layer, heads, scale, window - (layer == 1), soft_cap)
+
+    monkeypatch.setattr(describe, "describe_attention", shifted)
+    failed = failures(low_bit_model("mistral"))
+    first = failed["optimize_model on, cache off"]
+    assert first.layer == "model.layers.1" and 23 <= first.position < 30
+    assert "optimize_model off, cache off" not in failed
+
+
+def test_a_wrong_rotary_layout():
+    model = low_bit_model()
+    model.model._lowbit_family = dataclasses.replace(
+        model.model._lowbit_family, rotary_interleaved=True
+    )
+    first = failures(model)["optimize_model on, cache on"]
+    assert (first.layer, first.position) == ("model.layers.0", 1)
+
+
+def test_a_rope_table_that_goes_stale(monkeypatch):
+    model = low_bit_model()
+    rotary = model.model.rotary_emb
+    rotary.forward = lambda like, position_ids: type(rotary).forward(
+        rotary, like, position_ids.clamp(max=1100)
+    )
+    failed = failures(model, long_tokens=1280)
+    assert list(failed) == ["chunked prefill"]
+    assert (
+        failed["chunked prefill"].layer == "model.layers.0"
+        and 1100 < failed["chunked prefill"].position < 1105
+    )
+
+
+def test_a_stale_table_that_only_generate_uses(monkeypatch):
+    honest = FusedDecoder.rotary_tables
+    monkeypatch.setattr(
+        FusedDecoder,
+        "rotary_tables",
+        lambda self, ids: honest(self, ids.clamp(max=230) if ids.shape[1] == 64 else ids),
+    )
+    first = failures(low_bit_model())["long generation"]
+    assert (first.layer, first.position) == ("the cache of model.layers.0", 231)
+
+
+def test_a_corrupt_weight_block():
+    model = low_bit_model()
+    model.model.layers[1].mlp.up_proj.parsed()[0].panels[2, 600:640] = 0
+    first = failures(model)["weights"]
+    assert first.layer == "model.layers.1.mlp.up_proj" and "rows 32 to 47" in first.detail
+
+
+def test_a_dropped_cache_token(monkeypatch):
+    honest = Pages.for_writing
+
+    def dropping(self, past, tokens):
+        if past == 43 and self.shape.layers == 2:
+            for field in self.shape.fields(self.pages[0]):
+                field[1, :, 30] = 0
+        return honest(self, past, tokens)
+
+    monkeypatch.setattr(Pages, "for_writing", dropping)
+    failed = failures(low_bit_model())
+    first = failed["optimize_model on, cache on"]
+    assert first.layer == "model.layers.1" and 43 <= first.position < 60
+    assert "optimize_model on, cache off" not in failed
+
+
+def test_the_command_measures_writes_and_fails(tmp_path, tokenizer, capsys, monkeypatch):
+    original = float_model()
+    original.save_pretrained(tmp_path / "<float>")
+    tokenizer.save_pretrained(tmp_path / "<float>")
+    (tmp_path / "text").write_text("Some text of the user's own. " * 30)
+    command = ["verify", tmp_path / "<float>", "--long-tokens", 128, "--text", tmp_path / "text"]
+    outputs = [
+        item for kind in ("json", "html", "logits") for item in (f"--{kind}", tmp_path / kind)
+    ]
+    assert cli.main(list(map(str, [*command, *outputs, "--formats", "int3", "sym_int8"]))) == 0
+    assert "Is the implementation right? Yes" in capsys.readouterr().out
+
+    record, logits = json.loads((tmp_path / "json").read_text()), load_file(tmp_path / "logits")
+    own, int3, int8 = record["costs"]
+    assert record["passed"] and record["tokens"] == len(logits["token_ids"]) == 869
+    assert (
+        int8["kl"]["value"] < own["kl"]["value"] < int3["kl"]["value"] < int3["kl_99th_percentile"]
+    )
+    assert (
+        int3["nbytes"] < own["nbytes"] < int8["nbytes"]
+        and 0 < own["kl"]["error"] < own["kl"]["value"]
+    )
+    assert own["kl"]["value"] == pytest.approx(
+        mean_kl(logits["original"], logits["model"]), rel=1e-3
+    )
+    torch.testing.assert_close(
+        logits["original"][:512], original(logits["token_ids"][None, :512]).logits[0]
+    )
+    page = (tmp_path / "html").read_text()
+    assert "data:image/png" in page and "&lt;float&gt;" in page
+
+    model = low_bit_model()
+    model.lm_head.parsed()[0].panels[0, 99] += 1
+    model.save_low_bit(tmp_path / "damaged")
+    assert cli.main(["verify", str(tmp_path / "damaged"), "--long-tokens", "128"]) == 3
+    assert "lm_head: a block in rows 0 to 15" in capsys.readouterr().out
+
+
+def test_a_saved_model_needs_its_original_for_costs(tmp_path):
+    low_bit_model().save_low_bit(tmp_path)
+    model = lowbit_llm.AutoModelForCausalLM.load_low_bit(tmp_path)
+    with pytest.raises(ValueError, match="needs the float model"):
+        verify(model, formats=["nf4"])
+    with pytest.raises(ValueError, match="is quantized"):
+        verify(model, original=tmp_path, long_tokens=0)
+
+
+def test_the_default_format_on_a_real_model(smol):
+    verdict = verify(smol, original=SMOL, long_tokens=512)
+    assert verdict.passed, verdict
+    assert verdict.costs[0].kl.value < 0.08
