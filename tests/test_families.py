@@ -38,6 +38,10 @@ class Trio:
     """Our model, the stock one, and the stock one rounding activations and cache as we do."""
 
     def __init__(self, family, **overrides):
+        # All experts are chosen, since a near tie in a router is no rounding noise. The choice
+        # itself is tested with the mixtures.
+        if experts := {"mixtral": 4, "qwen3_moe": 12}.get(family):
+            overrides["num_experts_per_tok"] = experts
         self.ours = low_bit_model(family, **overrides)
         self.stock = lowbit_llm.dequantize(self.ours)
         self.rounding = copy.deepcopy(self.stock)

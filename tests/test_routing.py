@@ -17,6 +17,8 @@ import lowbit_llm
 IDS = random_ids(2, 20)
 # What rounding activations does to these models is about 0.02.
 NOISE = 0.05
+# The way back meets every rounded activation a second time.
+GRADIENT_NOISE = 2**0.5 * NOISE
 
 
 @pytest.fixture
@@ -108,8 +110,7 @@ def test_gradients_reach_the_input(model):
         embeddings = each.get_input_embeddings()(IDS).detach().requires_grad_()
         each(inputs_embeds=embeddings, labels=IDS).loss.backward()
         gradients.append(embeddings.grad)
-    # The way back meets every rounded activation a second time.
-    assert relative_error(*gradients) < 2**0.5 * NOISE
+    assert relative_error(*gradients) < GRADIENT_NOISE
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -121,7 +122,7 @@ def test_gradients_pass_through_later_layers(model, checkpointing):
         weight = each.model.layers[0].input_layernorm.weight.requires_grad_()
         each(IDS, labels=IDS).loss.backward()
         gradients.append(weight.grad)
-    assert relative_error(*gradients) < NOISE
+    assert relative_error(*gradients) < GRADIENT_NOISE
 
 
 def test_a_lora_adapter_is_applied(model):

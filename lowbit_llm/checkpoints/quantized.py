@@ -309,8 +309,8 @@ def read_quantized(
                 layer[stack] = _mxfp4_experts(*parts, stack == "gate_up_proj")
         except (
             ValueError,
-            KeyError,
-            IndexError,
+            LookupError,
+            AttributeError,
             TypeError,
             RuntimeError,
             ArithmeticError,
