@@ -1,9 +1,10 @@
-"""KL divergence from the float32 model, for our formats and for llama.cpp's files.
+"""Distance from the float32 model, for our formats and for other programs' files.
 
-usage: python benchmarks/quality.py PEERS/SIZE DATA int4 sym_int4 Q4_0.gguf Q4_K_M.gguf ...
+usage: python benchmarks/quality.py PEERS/SIZE DATA int4 sym_int4 best Q4_0.gguf ... [--all-texts]
 
-PEERS/SIZE holds `hf/` and the GGUF files. DATA holds wikitext2-valid.txt and gsm8k-test-300.jsonl.
-GGUF weights are expanded to float32, so they pay nothing for rounding activations; we do.
+PEERS/SIZE holds `hf/`, and each candidate that is not the name of a format. DATA holds
+wikitext2-valid.txt and gsm8k-test-300.jsonl. Other programs' weights are expanded to float32, so
+they pay nothing for rounding activations; ours do.
 """
 
 import argparse
@@ -15,6 +16,10 @@ from pathlib import Path
 
 import torch
 import transformers
+
+import lowbit_llm
+from lowbit_llm.formats import FORMATS
+from lowbit_llm.verify.cost import divergences, estimate, logits_of, perplexity
 
 
 def chat_of(tokenizer: transformers.PreTrainedTokenizerBase, problems: list[dict[str, str]]) -> str:
@@ -48,41 +53,32 @@ def load_texts(model_folder: Path, data: Path) -> dict[str, list[torch.Tensor]]:
     }
 
 
-@torch.no_grad()
-def logits_of(model: torch.nn.Module, windows: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([model(window[None], use_cache=False).logits[0] for window in windows])
-
-
 def reference_logits(folder: Path, texts: dict[str, list[torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Computed once and kept beside the peers' files."""
     path = folder / "float32-logits.pt"
     if not path.exists():
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "hf", dtype="float32")
-        torch.save({kind: logits_of(model, windows) for kind, windows in texts.items()}, path)
+        torch.save(
+            {kind: torch.cat(logits_of(model, windows)) for kind, windows in texts.items()}, path
+        )
     return torch.load(path, mmap=True, weights_only=True)
 
 
-def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
-    total = 0.0
-    for expected, actual in zip(reference.split(256), logits.split(256), strict=True):
-        expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
-        total += (expected.exp() * (expected - actual)).sum().item()
-    return total / len(reference)
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
 def load_candidate(folder: Path, name: str) -> tuple[torch.nn.Module, int]:
-    """The model, and the bytes of its file."""
-    if name.endswith(".gguf"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, gguf_file=name, dtype="float32"
-        )
-        return model, (folder / name).stat().st_size
-    import lowbit_llm
-
-    model = lowbit_llm.AutoModelForCausalLM.from_pretrained(folder / "hf", load_in_low_bit=name)
-    with tempfile.TemporaryDirectory() as saved:
-        model.save_low_bit(saved)
-        return model, sum(file.stat().st_size for file in Path(saved).iterdir())
+    """The model, and the bytes of its files, tokenizer included."""
+    load = lowbit_llm.AutoModelForCausalLM.from_pretrained
+    if name in FORMATS:
+        model = load(folder / "hf", load_in_low_bit=name)
+        with tempfile.TemporaryDirectory() as saved:
+            model.save_low_bit(saved)
+            return model, size_of(Path(saved))
+    model = load(folder / name)
+    is_ours = model.config.quantization_config.format is not None
+    return model if is_ours else lowbit_llm.dequantize(model), size_of(folder / name)
 
 
 def main() -> None:
@@ -90,16 +86,27 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("candidates", nargs="+")
+    parser.add_argument("--all-texts", action="store_true", help="also KL on the other kinds")
     arguments = parser.parse_args()
     texts = load_texts(arguments.folder / "hf", arguments.data)
     reference = reference_logits(arguments.folder, texts)
-    print("| Weights | MB | " + " | ".join(texts) + " |")
+    windows, expected = texts.pop("mixed"), reference["mixed"]
+    texts = texts if arguments.all_texts else {}
+    print("| Weights | MB | KL | Same top token | Perplexity |", *(f"{kind} |" for kind in texts))
+    original = perplexity(list(expected.split(list(map(len, windows)))), windows)
+    print(f"| float32 | | | | {original.value:.2f} |")
     for name in arguments.candidates:
         model, size = load_candidate(arguments.folder, name)
-        figures = [
-            f"{mean_kl(reference[kind], logits_of(model, texts[kind])):.4f}" for kind in texts
-        ]
-        print(f"| {name} | {size / 1e6:.1f} | " + " | ".join(figures) + " |", flush=True)
+        logits = logits_of(model, windows)
+        kl = estimate(divergences(expected, torch.cat(logits)))
+        same = (expected.argmax(-1) == torch.cat(logits).argmax(-1)).float().mean()
+        cells = [name, f"{size / 1e6:.1f}", f"{kl.value:.4f} ± {kl.error:.4f}", f"{same:.1%}"]
+        cells.append(f"{perplexity(logits, windows).value:.2f}")
+        for kind, own in texts.items():
+            cells.append(
+                f"{divergences(reference[kind], torch.cat(logits_of(model, own))).mean():.4f}"
+            )
+        print(f"| {' | '.join(cells)} |", flush=True)
         del model
 
 

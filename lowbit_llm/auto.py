@@ -102,7 +102,7 @@ class _LowBitAuto:
 
         Args:
             pretrained_model_name_or_path: A hub name, a folder or a GGUF file. A checkpoint that
-                another program quantized keeps its values, and formats apply to what it left in float.
+                another program quantized keeps its values; formats apply to its float weights.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
             load_in_low_bit: "int3" to "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
                 over `load_in_4bit`. With neither, a float checkpoint loads in float.

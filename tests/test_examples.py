@@ -1,5 +1,6 @@
 """The examples, and the README's, run as they stand."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -46,3 +47,12 @@ def test_notebook(tmp_path, name, expected):
         if "reused" in (html := output.get("data", {}).get("text/html", ""))
     ]
     assert len(replies) >= 2 and any(expected in reply for reply in replies)
+
+
+def test_gsm8k(smol_folder, tmp_path, monkeypatch, capsys):
+    problems = [("What is 2 + 2? Answer with just the number.", 4), ("What is 1 + 1?", 31337)]
+    lines = [json.dumps({"question": text, "answer": f"#### {n}"}) for text, n in problems]
+    (tmp_path / "problems.jsonl").write_text("\n".join(lines))
+    monkeypatch.setattr("sys.argv", ["", str(smol_folder), str(tmp_path / "problems.jsonl")])
+    runpy.run_path(str(ROOT / "examples/gsm8k.py"))
+    assert "accuracy: 50.0% ± 50.0%" in capsys.readouterr().out

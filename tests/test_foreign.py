@@ -13,7 +13,7 @@ from tiny import MIXTURES, float_model, last_call_was_fused, random_ids, relativ
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, explain
-from lowbit_llm.checkpoints.quantized import read_quantized
+from lowbit_llm.checkpoints.quantized.layers import read_quantized
 from lowbit_llm.formats import FORMATS
 
 IDS = random_ids(1, 30)

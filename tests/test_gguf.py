@@ -1,4 +1,4 @@
-"""GGUF files. They are written here with the gguf package, whose name table and decoder are the oracle."""
+"""GGUF files, written with the gguf package. Its name table and decoder are the oracle."""
 
 import contextlib
 import json

@@ -60,7 +60,7 @@ def read_bigdl(
             f"{source} was saved by BigDL in {format}, and only sym_int4, asym_int4 and sym_int8 "
             "can be read. Load the original float model."
         )
-    config, state = empty_model.config, {}
+    config, state = empty_model.config, dict[str, torch.Tensor]()
     shapes = {name: p.shape for name, p in empty_model.named_parameters(remove_duplicate=False)}
     for name, tensor in tensors.items():
         whole: Any = tensor
@@ -76,7 +76,8 @@ def read_bigdl(
                 whole = _matrix(tensor, format, rows if "down_proj" in name else None, columns)
             except RuntimeError:
                 raise ValueError(
-                    f"{name} in {source} does not hold rows of {columns} {format} weights. Convert the original model."
+                    f"{name} in {source} does not hold rows of {columns} {format} weights. "
+                    "Convert the original model."
                 ) from None
             if rows is not None and whole.rows > rows and ".mlp." in name:
                 whole = dataclasses.replace(whole, rows=rows)

@@ -15,7 +15,7 @@ from .atomic import finish_interrupted_save
 from .bigdl import FORMAT_KEY, read_bigdl
 from .files import read_checkpoint
 from .origin import find_file, hub_options
-from .quantized import check_settings, read_quantized
+from .quantized.layers import check_settings, read_quantized
 
 Location = str | os.PathLike[str]
 # Builds a config's model on the meta device.
@@ -82,7 +82,8 @@ def _read_gguf(
         found = state.get(key, state.get(f"model.{key}"))
         if found is not None and found.shape != tensor.shape:
             raise file.damaged(
-                f"{key} has shape {tuple(found.shape)}, and its metadata calls for {tuple(tensor.shape)}"
+                f"{key} has shape {tuple(found.shape)}, and its metadata "
+                f"calls for {tuple(tensor.shape)}"
             )
     tokenizer = read_tokenizer(file) if tokenizer is None else tokenizer
     return Foreign(config, state, GenerationConfig.from_model_config(config), tokenizer)

@@ -2,9 +2,8 @@
 
 import argparse
 import json
-from typing import Any
 
-from ..generation.timing import time_generate
+from ..generation.timing import streamed_bytes, time_generate
 from ..kernels.limits import read_bandwidth
 from ..report import explain
 from . import loading
@@ -17,19 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--new-tokens", type=loading.at_least(2), default=64)
     parser.add_argument("--rounds", type=loading.at_least(1), default=3, help="the best counts")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-
-
-def streamed_bytes(model: Any) -> int:
-    """The weights that one token reads: no idle experts, and no embedding but a tied one."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    stored = table._parameters["weight"]
-    is_tied = head is not None and head._parameters["weight"] is stored
-    report = explain(model)
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-    idle = sum(
-        w.nbytes * (w.shape[0] - chosen) // w.shape[0] for w in report.weights if len(w.shape) == 3
-    )
-    return report.nbytes - idle - (0 if is_tied else int(stored.nbytes))
 
 
 def run(arguments: argparse.Namespace) -> None:

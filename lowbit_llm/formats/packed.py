@@ -77,7 +77,7 @@ class PackedWeight:
         if data.dtype != torch.int8 or not data.is_contiguous() or data.numel() < _HEADER_BYTES:
             raise ValueError("it is not a packed weight")
         data = data.detach()
-        magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(data.numpy())
+        magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(data.numpy().data)
         if magic != _MAGIC or ordered > 1:
             raise ValueError("its header is damaged")
         name = name.rstrip(b"\0").decode(errors="replace")
@@ -128,13 +128,13 @@ class PackedWeight:
         return zlib.crc32(inputs.tobytes()), int(sums.sum()), int(numbered.sum())
 
     def seal(self) -> "PackedWeight":
-        """Records checksums. Loading does not compare them, since that would read the whole file."""
-        _CHECKSUMS.pack_into(self.data.numpy(), _DESCRIPTION.size, *self._checksums())
+        """Records checksums. Loading does not compare them: that would read the whole file."""
+        _CHECKSUMS.pack_into(self.data.numpy().data, _DESCRIPTION.size, *self._checksums())
         return self
 
     def damage(self) -> str | None:
         """What has changed since the weight was sealed, if anything has."""
-        sealed = _CHECKSUMS.unpack_from(self.data.numpy(), _DESCRIPTION.size)
+        sealed = _CHECKSUMS.unpack_from(self.data.numpy().data, _DESCRIPTION.size)
         inputs, plain, numbered = (a - b for a, b in zip(self._checksums(), sealed, strict=True))
         if inputs or not (plain or numbered):
             return "its input scales are corrupt" if inputs else None

@@ -47,13 +47,9 @@ class RoundedMatrix:
 
 def made_alike(matrices: Sequence[RoundedMatrix]) -> list[RoundedMatrix] | None:
     """The matrices in one format, so that they can share a packed weight, if there is one."""
-    first = matrices[0]
-    for other in matrices:
-        orders = first.input_order, other.input_order
-        if orders[0] is not orders[1] and (
-            orders[0] is None or orders[1] is None or not torch.equal(*orders)
-        ):  # type: ignore[arg-type]
-            return None
+    orders = {() if m.input_order is None else tuple(m.input_order.tolist()) for m in matrices}
+    if len(orders) > 1:
+        return None
     if len({(matrix.format, matrix.multiplier) for matrix in matrices}) == 1:
         return list(matrices)
     if any(matrix.format.scale_type > ScaleType.FLOAT for matrix in matrices):
@@ -73,9 +69,10 @@ def joined(matrices: Sequence[RoundedMatrix]) -> RoundedMatrix:
             own = rows[(rows >= start) & (rows < start + matrix.rows)] - start
             parts += [matrix.read(own)] if len(own) else []
             start += matrix.rows
+        codes, scales, factors = zip(*parts, strict=True)
         return Fields(
-            *(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True))
-        )  # type: ignore[arg-type]
+            torch.cat(codes), torch.cat(scales), None if factors[0] is None else torch.cat(factors)
+        )
 
     def release() -> None:
         for matrix in matrices:

@@ -7,6 +7,7 @@ import torch
 
 from ..nn.cache import PagedLayer
 from ..nn.cache_argument import CACHE_ARGUMENT
+from ..nn.experts import stack_names, stack_shape
 
 
 class _Clock:
@@ -44,3 +45,19 @@ def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, 
         "cache_bytes": sum(shape.token_bytes for shape in shapes)
         * (prompt_tokens + new_tokens / 2),
     }
+
+
+def streamed_bytes(model: Any) -> int:
+    """The weights that one token reads: no idle experts, and no embedding but a tied one."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    stored = table._parameters["weight"]
+    is_tied = head is not None and head._parameters["weight"] is stored
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+    total = sum(parameter.nbytes for parameter in model.parameters()) - (
+        0 if is_tied else stored.nbytes
+    )
+    for module in model.modules():
+        for name in stack_names(module):
+            count = stack_shape(module, name)[0]
+            total -= module.get_parameter(name).nbytes * (count - chosen) // count
+    return int(total)

@@ -55,8 +55,10 @@ def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
 
 def _rows_of(inputs: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     """`inputs` as dense float32, and how many rows it has."""
-    if inputs.dim() == 0 or inputs.shape[-1] != width:
+    if inputs.shape[-1:] != (width,):
         raise ValueError(f"this layer takes {width} features, not shape {tuple(inputs.shape)}")
+    if inputs.dtype is torch.float32 and inputs.is_cpu:
+        return inputs.contiguous(), inputs.numel() // width
     if not inputs.is_cpu or not inputs.is_floating_point():
         raise TypeError(f"this layer takes CPU floats, not {inputs.dtype} on {inputs.device}")
     return inputs.float().contiguous(), inputs.numel() // width

@@ -51,7 +51,7 @@ def _text_ids(tokenizer: Any) -> list[int]:
 
 
 def own_window(model: Any, wanted: int) -> int:
-    """`wanted` tokens, or as many as the model takes. RoBERTa's first two positions are reserved."""
+    """`wanted` tokens, or as many as the model takes. RoBERTa reserves two positions."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     return min(wanted, positions - 2) if positions > 2 else wanted
 

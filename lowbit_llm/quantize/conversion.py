@@ -54,7 +54,8 @@ def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:
             weight.format, weight.is_pinned = FORMATS[format], True
             error = "2%" if format == "int6" else "0.6%"
             notices[
-                f"Weights in {stored_as} are converted to {format}, which changes them by about {error}"
+                f"Weights in {stored_as} are converted to {format}, "
+                f"which changes them by about {error}"
             ] = weight.name
             left.append(weight)
     for notice, name in notices.items():
@@ -137,7 +138,8 @@ def _calibration_ids(
     if not takes_text(model):
         if documents is not None or config.quality == "best":
             raise ValueError(
-                f'calibration and quality="best" need a model that reads text, and {type(model).__name__} does not.'
+                f'calibration and quality="best" need a model that reads text, '
+                f"and {type(model).__name__} does not."
             )
         return None
     if documents is not None:

@@ -62,7 +62,9 @@ class OnePass:
             inputs = inputs.float()
             energy = torch.linalg.vector_norm(inputs, dim=1).square()
             if energy.isfinite().all() and energy.any():
-                input_power = sum(slab.square().sum(0) for slab in inputs.split(1024)) / len(inputs)
+                input_power = torch.stack(
+                    [slab.square().sum(0) for slab in inputs.split(1024)]
+                ).sum(0) / len(inputs)
                 spikes = bool(energy.max() > _SPIKE_RATIO * energy.median()) and not weight.is_stack
         for rotated in (True, False):
             siblings = [

@@ -45,8 +45,8 @@ def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {number}, is not UTF-8. Save the file as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,7 +36,7 @@ class Weight:
         self.is_stack = self.attribute != "weight"
         first = self.modules[0]
         # Experts, outputs and inputs.
-        self.shape = (
+        self.shape: tuple[Any, ...] = (
             stack_shape(first, self.attribute) if self.is_stack else (1, *float_matrix(first).shape)
         )
 

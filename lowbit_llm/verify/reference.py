@@ -1,4 +1,4 @@
-"""Stock float32 models that hold one weight in float at a time, so that large ones fit in memory."""
+"""Stock float32 models that hold one weight in float at a time, so that large ones fit."""
 
 import copy
 from typing import Any

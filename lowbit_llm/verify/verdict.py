@@ -43,7 +43,8 @@ def _plot(costs: list[Cost]) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-    return f'<img alt="KL against size, and the error of each layer" style="max-width:100%" src="{source}">'
+    description = "KL against size, and the error of each layer"
+    return f'<img alt="{description}" style="max-width:100%" src="{source}">'
 
 
 @dataclass(repr=False)

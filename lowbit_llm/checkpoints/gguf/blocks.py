@@ -108,7 +108,8 @@ def matrix_of(data: torch.Tensor, kind: gguf.GGMLQuantizationType, name: str) ->
         gguf.quants.dequantize(data[:1].numpy(), kind)
     except NotImplementedError:
         raise ValueError(
-            f"{name} has GGUF type {kind.name}, which cannot be read. Use a file in another type, such as Q4_K_M."
+            f"{name} has GGUF type {kind.name}, which cannot be read. "
+            "Use a file in another type, such as Q4_K_M."
         ) from None
 
     def values() -> torch.Tensor:

@@ -72,7 +72,8 @@ class GGUFFile:
 
     def damaged(self, problem: object) -> ValueError:
         return ValueError(
-            f"{self.path} is damaged or is not a GGUF file that can be read: {problem}. Download it again."
+            f"{self.path} is damaged or is not a GGUF file that can be read: {problem}. "
+            "Download it again."
         )
 
 
@@ -111,7 +112,8 @@ def read_gguf(name: str, locate: Callable[[str], str | None]) -> GGUFFile:
     whole = files[0]
     if (count := whole.metadata.get("split.count") or 1) != len(files):
         raise ValueError(
-            f"{whole.path} is one of {count} splits. Give them all their original names, such as model-00001-of-00002.gguf."
+            f"{whole.path} is one of {count} splits. Give them all their original names, "
+            "such as model-00001-of-00002.gguf."
         )
     for number, file in enumerate(files[1:], 1):
         if file.metadata.get("split.no") != number or file.tensors.keys() & whole.tensors.keys():

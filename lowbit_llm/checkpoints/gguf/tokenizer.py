@@ -24,7 +24,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 
 
 def _by_words(digits: str) -> str:
-    return rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    word, marks = r"[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+    return "|".join((_CONTRACTIONS, word, digits, marks, _SPACES))
 
 
 def _by_case(digits: str, ending: str) -> str:
@@ -188,7 +189,8 @@ def read_tokenizer(file: GGUFFile) -> Any:
         )
     except NotImplementedError as error:
         raise ValueError(
-            f"Cannot build a tokenizer from {file.path}: {error}. Pass the original model's as tokenizer=."
+            f"Cannot build a tokenizer from {file.path}: {error}. "
+            "Pass the original model's as tokenizer=."
         ) from None
     except Exception as error:  # the tokenizers library raises bare ones
         raise file.damaged(f"its tokenizer is broken ({error!r:.200})") from None

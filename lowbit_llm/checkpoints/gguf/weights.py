@@ -82,7 +82,7 @@ def _latent_up_projection(keys: list[torch.Tensor], values: list[torch.Tensor]) 
 
 def _regroup_layer(own: Tensors, config: Any) -> dict[str, torch.Tensor]:
     """Takes from `own` the tensors that transformers groups differently, under their new names."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     if "ffn_down_exps.weight" in own:
         oss = config.model_type == "gpt_oss"
         gate, up, down = (own.pop(f"ffn_{x}_exps.weight") for x in ("gate", "up", "down"))

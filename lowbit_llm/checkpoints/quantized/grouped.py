@@ -1,14 +1,18 @@
-"""Integers with a scale, and perhaps a zero point, for each group of inputs: GPTQ, AWQ and others."""
+"""Integers with a scale, and perhaps a zero point, for each group of inputs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from ..formats import STORED_FORMATS
-from ..formats.panels import Fields
-from ..formats.rounded import RoundedMatrix
-from ..kernels.structs import GROUP_SIZE
-from ..nn.sources import ComputedSource, RoundedSource
+from ...formats import STORED_FORMATS
+from ...formats.panels import Fields
+from ...formats.rounded import RoundedMatrix
+from ...kernels.structs import GROUP_SIZE
+from ...nn.sources import ComputedSource, RoundedSource
+
+Layer = dict[str, torch.Tensor]
+Settings = dict[str, Any]  # the checkpoint's quantization_config
 
 # By the bits that hold a code, whether zero points vary, and the weights to a scale.
 _FORMAT_NAMES = {
@@ -90,3 +94,9 @@ def grouped_matrix(
         )
 
     return RoundedSource.of(RoundedMatrix(format, rows, columns, read, 1.0, input_order, release))
+
+
+def group_size(columns: int, groups: int, settings: Settings) -> int:
+    stated = settings.get("group_size")
+    fits = isinstance(stated, int) and stated > 0 and -(-columns // stated) == groups
+    return stated if fits else -(-columns // groups)  # type: ignore[return-value]
