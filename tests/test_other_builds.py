@@ -20,6 +20,7 @@ KERNEL_TESTS = [
     "test_kernels_matrix.py",
     "test_kernels_attention.py",
     "test_same_bits.py::test_tiny_models",
+    "test_experts.py::test_the_kernel_matches_its_plain_twin_and_ignores_the_batch",
 ]
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates x86 CPUs")
@@ -63,6 +64,7 @@ def build(request, tmp_path):
             "g++",
             "-std=c++17",
             "-O1",
+            "-DLOWBIT_UNROLL=",
             "-fPIC",
             "-fopenmp",
             "-ffp-contract=off",

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from gguf import GGMLQuantizationType, ReaderTensor
 
-from ...nn.sources import ComputedSource, ExpertsSource, interleave_halves, rows_of, stacked_rows
+from ...nn.sources import (
+    ComputedSource,
+    ExpertsSource,
+    Source,
+    interleave_halves,
+    rows_of,
+    stacked_rows,
+)
 from .blocks import matrix_of
 from .container import GGUFFile
 
@@ -76,6 +83,8 @@ def _latent_up_projection(keys: list[torch.Tensor], values: list[torch.Tensor]) 
             [part.float() for k, v in zip(keys, values, strict=True) for part in (k.T, v)]
         )
 
+    if not isinstance(keys[0], Source) and not isinstance(values[0], Source):
+        return join()
     shape = len(keys) * (keys[0].shape[1] + len(values[0])), values[0].shape[1]
     return ComputedSource.of(shape, join, "transposed blocks", "sym_int8")
 

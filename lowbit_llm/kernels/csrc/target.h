@@ -48,4 +48,7 @@ extern const Target kPortableTarget, kAvx2Target, kAvxVnniTarget, kAvx512VnniTar
 #endif
 
 #define LOWBIT_INLINE inline __attribute__((always_inline))
+// Test builds define it as nothing, which compiles several times faster.
+#ifndef LOWBIT_UNROLL
 #define LOWBIT_UNROLL LOWBIT_PRAGMA(GCC unroll 16)
+#endif
