@@ -55,6 +55,11 @@ class SavesLowBit(nn.Module):
 
     _lowbit_origin: Origin
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """transformers looks for a float parameter, and some models have none left."""
+        return torch.float32
+
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
     ) -> None:

@@ -242,3 +242,30 @@ def test_custom_code_is_saved_and_its_forward_runs(tmp_path, tokenizer):
     loaded = AutoModelForCausalLM.load_low_bit(saved, trust_remote_code=True)
     assert type(loaded).__name__ == "Doubled" and (saved / "modeling_doubled.py").exists()
     assert loaded.generate(IDS, max_new_tokens=1)[0, -1] == model(IDS).logits[0, -1].argmax()
+
+
+@pytest.mark.parametrize(
+    "family, fields",
+    [
+        ("olmo", {}),  # has no float parameter left
+        # Its initializer writes to the loaded embedding; it multiplies what comes out of its cache.
+        (
+            "youtu",
+            {
+                "kv_lora_rank": 32,
+                "qk_rope_head_dim": 32,
+                "q_lora_rank": 32,
+                "head_dim": ...,
+                "num_key_value_heads": 4,
+            },
+        ),
+    ],
+)
+def test_unusual_models_round_trip_and_generate(tmp_path, family, fields):
+    model = low_bit_model(family, **fields)
+    model.save_low_bit(tmp_path)
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path)
+    assert all(
+        torch.equal(a, b) for a, b in zip(model.parameters(), loaded.parameters(), strict=True)
+    )
+    assert loaded.generate(IDS, max_new_tokens=2)[0, 20] == model(IDS).logits[0, -1].argmax()

@@ -13,6 +13,7 @@ from lowbit_llm.kernels import matrix as kernels
 from lowbit_llm.kernels.library import active_isa, supported_isas
 from lowbit_llm.kernels.structs import ScaleType
 from lowbit_llm.nn.packed_module import decode
+from lowbit_llm.nn.sources import RoundedSource
 from lowbit_llm.quantize.feedback import feedback_coefficients
 from lowbit_llm.quantize.rounding import choose_input_scale, pack
 
@@ -213,3 +214,18 @@ def test_an_unknown_instruction_set_lists_the_known(monkeypatch):
     monkeypatch.setenv("LOWBIT_ISA", "sse9")
     with pytest.raises(ValueError, match=", ".join(supported_isas())):
         active_isa()
+
+
+def test_tensors_without_memory_never_reach_native_code():
+    weight, source = (
+        packed(torch.randn(20, 70), "int4"),
+        RoundedSource.of(random_matrix(FORMATS["nf4"], 3, 70)),
+    )
+    assert torch.equal(
+        kernels.linear(weight.to_struct(), source), reference.linear(weight, source.materialize())
+    )
+    with pytest.raises(ValueError, match="float32 CPU tensor"):
+        kernels.float_linear(source, torch.randn(2, 70))
+    fake = torch._subclasses.FakeTensorMode().from_tensor(torch.randn(2, 70))
+    with pytest.raises(TypeError, match="not a FakeTensor"):
+        kernels.linear(weight.to_struct(), fake)

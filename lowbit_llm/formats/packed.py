@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..kernels import structs
-from ..kernels.library import float_pointer
+from ..kernels.library import float_pointer, has_own_memory
 from ..kernels.memory import allocate_bytes
 from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
 from .table import STORED_FORMATS, Format
@@ -74,7 +74,8 @@ class PackedWeight:
         """Raises ValueError unless the kernels can safely read all of `data`."""
         if not data.is_cpu:
             raise ValueError(f"it is on {data.device}, and low-bit layers run on the CPU")
-        if data.dtype != torch.int8 or not data.is_contiguous() or data.numel() < _HEADER_BYTES:
+        is_bytes = data.dtype == torch.int8 and data.is_contiguous() and has_own_memory(data)
+        if not is_bytes or data.numel() < _HEADER_BYTES:
             raise ValueError("it is not a packed weight")
         data = data.detach()
         magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(data.numpy().data)

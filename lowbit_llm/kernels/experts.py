@@ -3,7 +3,7 @@
 import torch
 
 from . import structs
-from .library import call, empty_floats, float_pointer
+from .library import call, dense, empty_floats, float_pointer
 
 
 def padded_rows(rows: int) -> int:
@@ -29,11 +29,7 @@ def run_experts(
     """inputs [tokens, hidden size]; `chosen` experts and their `shares` are [tokens, per token]."""
     check_experts(experts)
     tokens = len(inputs)
-    inputs, chosen, shares = (
-        inputs.contiguous(),
-        chosen.long().contiguous(),
-        shares.float().contiguous(),
-    )
+    inputs, chosen, shares = map(dense, (inputs, chosen.long(), shares.float()))
     pointers = (
         float_pointer(inputs, tokens, experts.hidden_size),
         float_pointer(shares, tokens, experts.per_token),

@@ -88,6 +88,22 @@ def call(name: str, *arguments: Any) -> None:
         raise NotFiniteError
 
 
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Not so for a subclass that computes its values on demand, whatever its `data_ptr` says."""
+    return not tensor._python_dispatch and (tensor.data_ptr() != 0 or tensor.numel() == 0)  # type: ignore[attr-defined]
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a CPU tensor, side by side in memory."""
+    if not has_own_memory(tensor):
+        tensor = tensor.clone()
+        if not has_own_memory(tensor):
+            raise TypeError(
+                f"Low-bit layers need tensors with values, not a {type(tensor).__name__}."
+            )
+    return tensor.contiguous()
+
+
 def float_pointer(tensor: torch.Tensor, *shape: int) -> int:
     """The address of a dense float32 CPU tensor, which must have exactly this shape."""
     if (
@@ -95,6 +111,7 @@ def float_pointer(tensor: torch.Tensor, *shape: int) -> int:
         or tensor.dtype != torch.float32
         or not tensor.is_cpu
         or not tensor.is_contiguous()
+        or not has_own_memory(tensor)
     ):
         raise ValueError(
             f"expected a contiguous float32 CPU tensor of shape {shape}, "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from . import structs
-from .library import call, empty_floats, float_pointer
+from .library import call, dense, empty_floats, float_pointer
 
 
 def quantize_rows(
@@ -40,7 +40,7 @@ def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
     """The float values of the listed rows: [*rows.shape, columns]."""
     if rows.dtype not in (torch.int64, torch.int32) or not rows.is_cpu:
         raise TypeError(f"token ids must be integers on the CPU, not {rows.dtype} on {rows.device}")
-    rows = rows.long().contiguous()
+    rows = dense(rows.long())
     output = empty_floats(*rows.shape, matrix.columns)
     if rows.numel():
         lowest, highest = map(int, (rows, rows) if rows.numel() == 1 else rows.aminmax())
@@ -58,10 +58,10 @@ def _rows_of(inputs: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     if inputs.shape[-1:] != (width,):
         raise ValueError(f"this layer takes {width} features, not shape {tuple(inputs.shape)}")
     if inputs.dtype is torch.float32 and inputs.is_cpu:
-        return inputs.contiguous(), inputs.numel() // width
+        return dense(inputs), inputs.numel() // width
     if not inputs.is_cpu or not inputs.is_floating_point():
         raise TypeError(f"this layer takes CPU floats, not {inputs.dtype} on {inputs.device}")
-    return inputs.float().contiguous(), inputs.numel() // width
+    return dense(inputs.float()), inputs.numel() // width
 
 
 def linear(matrix: structs.Matrix, inputs: torch.Tensor) -> torch.Tensor:

@@ -8,11 +8,26 @@ e[i] + sum over j < i of e[j] U[j, i]. The kernel rounds column i so as to make 
 import torch
 import torch.nn.functional as F
 
+from ..formats import FORMATS
 from ..formats.reference import rotate
+from ..kernels import matrix as kernels
 from ..kernels.structs import GROUP_SIZE
+from .rounding import choose_input_scale, pack
 
-_BAND_COLUMNS = 1024
+_BAND_COLUMNS = 264
+_SPIKE_RATIO = 4
 _ROW_PADDING = 16  # keeps consecutive rows out of the same cache sets
+
+
+def _add_products(moments: torch.Tensor, by_column: torch.Tensor) -> None:
+    """Adds the lower half of by_column @ by_column.T, by our int8 kernel: it is several times
+    faster than a float multiply, and its rounding averages out over the tokens."""
+    format = FORMATS["sym_int8"]
+    packed = pack([[by_column]], format, choose_input_scale([[[by_column]]], format, None))
+    matrix = packed.to_struct()
+    for start in range(0, len(moments), _BAND_COLUMNS):
+        end = matrix.rows = min(start + _BAND_COLUMNS, len(moments))
+        moments[start:end, :end] += kernels.linear(matrix, by_column[start:end])
 
 
 def _second_moments(inputs: torch.Tensor, input_scale: torch.Tensor) -> torch.Tensor:
@@ -22,9 +37,13 @@ def _second_moments(inputs: torch.Tensor, input_scale: torch.Tensor) -> torch.Te
     for slab in inputs.split(2048):
         slab = F.pad(slab * input_scale, (0, columns - slab.shape[1]))
         slab = (slab.view(-1, GROUP_SIZE) @ hadamard).view(-1, columns).flip(1)
-        for start in range(0, columns, _BAND_COLUMNS):
-            end = start + _BAND_COLUMNS
-            moments[start:end, :end].addmm_(slab[:, start:end].T, slab[:, :end])
+        # A spike would leave no precision for the tokens beside it.
+        sizes = torch.linalg.vector_norm(slab, dim=1)
+        is_spike = sizes > _SPIKE_RATIO * sizes.median()
+        if is_spike.any():
+            moments.addmm_(slab[is_spike].T, slab[is_spike])
+            slab[is_spike] = 0
+        _add_products(moments, slab.T.contiguous())
     return moments
 
 
@@ -32,8 +51,9 @@ def feedback_coefficients(inputs: torch.Tensor, input_scale: torch.Tensor) -> to
     """[padded columns, more]: U^T below the diagonal, and D on it."""
     moments = _second_moments(inputs, input_scale)
     columns = len(moments)
-    # Few tokens show correlations that other text will not have, so they are trusted less.
-    damping = 0.01 + 0.1 * columns / len(inputs)
+    # Much of what a sample shows is peculiar to its topics, the more so the shorter it is. With
+    # the usual damping of 0.01, feedback raised the error on other text.
+    damping = 0.35 + 2 * columns / len(inputs)
     moments /= moments.diagonal().median().clamp(min=1e-30)
     while True:
         moments.diagonal().add_(damping)

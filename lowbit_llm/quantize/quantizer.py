@@ -78,6 +78,7 @@ class LowBitQuantizer(HfQuantizer):
             self._check_shapes(model, stored_by_name)
             require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
             self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
+            self._keep_initializers_away(model)
             self.stack_shapes = {
                 (module, name): stack_shape(module, name)
                 for module in model.modules()
@@ -118,6 +119,16 @@ class LowBitQuantizer(HfQuantizer):
             convert_model(model, config, tokenizer, documents, self.owns_sources, frozenset(fresh))
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
+
+    def _keep_initializers_away(self, model: Any) -> None:
+        """Some models clear a row of a loaded embedding, which here would clear packed bytes."""
+        body = set(model.base_model.modules())
+        for name, module in model.named_modules():
+            is_stored = f"{name}.weight" in self.packed_names or (
+                module in body and "pooler" not in name
+            )
+            if isinstance(module, PACKABLE) and is_stored:
+                module._is_hf_initialized = True  # type: ignore[assignment]
 
     def _check_shapes(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
         """Of the body's float tensors: a head may differ, with `ignore_mismatched_sizes`."""
