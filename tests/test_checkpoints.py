@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny import float_model, low_bit_model, random_ids
+from tiny import float_model, low_bit_model, random_ids, relative_error
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM
@@ -268,4 +268,7 @@ def test_unusual_models_round_trip_and_generate(tmp_path, family, fields):
     assert all(
         torch.equal(a, b) for a, b in zip(model.parameters(), loaded.parameters(), strict=True)
     )
-    assert loaded.generate(IDS, max_new_tokens=2)[0, 20] == model(IDS).logits[0, -1].argmax()
+    generated = loaded.generate(
+        IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+    )
+    assert relative_error(generated.logits[0], model(IDS).logits[:, -1]) < 0.05
