@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from .dialect import dialect_of
 from .history import Message, new_message, to_messages
-from .notebook import NotebookView, ShownText, in_notebook
+from .notebook import NotebookView, ShownText, Stopped, in_notebook
 from .options import split_options, token_limit
 from .prefix_cache import ChatCache
 from .storage import load_chat, save_chat
@@ -177,6 +177,10 @@ class Chat:
             for text in self._run(messages, options, view):
                 if view is not None:
                     view.show_reply(text)
+        except KeyboardInterrupt:
+            if view is None:
+                raise
+            raise Stopped from None
         finally:
             if view is not None and len(self.stats) > turns:
                 view.finish(text, str(self.stats[-1]))

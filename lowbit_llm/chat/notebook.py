@@ -29,6 +29,13 @@ class ShownText(str):
         """Defining this takes the place of IPython's own output."""
 
 
+class Stopped(KeyboardInterrupt):
+    """The stop button. It ends the cell as usual, without a page of traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["Stopped. The chat can go on."]
+
+
 class NotebookView:
     def __init__(self) -> None:
         from IPython.display import display

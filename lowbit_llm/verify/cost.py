@@ -53,7 +53,7 @@ class Original:
         self._first: Trace = trace(model, windows[0][None])
         self.logits = [self._first.logits[0].float(), *logits_of(model, windows[1:])]
         self.perplexity = perplexity(self.logits, windows)
-        self.nbytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.nbytes: int = model.stored_bytes
 
     def _layer_errors(self, model: Any) -> dict[str, float]:
         run = trace(model, self.windows[0][None], forced=self._first)

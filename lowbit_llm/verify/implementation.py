@@ -23,7 +23,7 @@ from .reference import RoundingCache, dequantized_twin, round_inputs
 from .results import Check, Parting
 from .trace import Trace, find_stages, trace
 
-# Healthy models stay below 2 at every position; planted faults reach tens.
+# Healthy models reach about 2 at their worst position.
 NOISE_LIMIT = 4.0
 # A near tie in a router can go either way, and then a token rightly takes another expert.
 _REROUTED_SHARE = 0.05

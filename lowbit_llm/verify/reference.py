@@ -107,11 +107,12 @@ class _WidensWhileRunning(nn.Module):
 
 
 def load_original(source: str, **options: Any) -> Any:
-    """A float checkpoint that computes in float32."""
+    """A float checkpoint that computes in float32, with its size as `stored_bytes`."""
     config = transformers.AutoConfig.from_pretrained(source, **options)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{source} is quantized. The original must be a float checkpoint.")
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
+    model.stored_bytes = sum(parameter.nbytes for parameter in model.parameters())
     for module in model.modules():
         # Small ones are widened now: some models cast an input to their dtype.
         is_large = any(each.numel() >= _LARGE_ELEMENTS for each in module.parameters(recurse=False))
