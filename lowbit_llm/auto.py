@@ -113,7 +113,7 @@ class _LowBitAuto:
             tokenizer: Used to calibrate, and saved with the model, in place of the checkpoint's.
             calibration: Text like the model's work to come: a text or JSON Lines file, or a list
                 of strings and chats.
-            quality: "best" takes minutes and 4% more bytes, and loses far less.
+            quality: "best" takes minutes and 2.5% more bytes, and loses less.
             layer_formats: Formats by part of a weight's name, which may have wildcards.
             memory_budget: The size of all weights, such as "5 GB". Formats are chosen to fill it.
             **kwargs: As for transformers' `from_pretrained`.

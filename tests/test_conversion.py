@@ -28,7 +28,7 @@ def folder(tmp_path, tokenizer):
     return tmp_path / "float"
 
 
-def test_best_loses_less_on_unseen_text_in_4_percent_more_bytes_and_is_saved(folder, tmp_path):
+def test_best_loses_less_on_unseen_text_in_few_more_bytes_and_is_saved(folder, tmp_path):
     original = float_model()
     default = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     state = torch.get_rng_state()
@@ -37,7 +37,9 @@ def test_best_loses_less_on_unseen_text_in_4_percent_more_bytes_and_is_saved(fol
     ids = original.generate(random_ids(4, 3), do_sample=True, max_new_tokens=100, eos_token_id=None)
     expected = original(ids).logits
     assert mean_kl(expected, best(ids).logits) < 0.8 * mean_kl(expected, default(ids).logits)
-    assert explain(best).nbytes <= 1.04 * explain(default).nbytes and all(last_call_was_fused(best))
+    assert explain(best).nbytes <= 1.025 * explain(default).nbytes and all(
+        last_call_was_fused(best)
+    )
 
     best.save_low_bit(tmp_path / "best")
     loaded = AutoModelForCausalLM.load_low_bit(tmp_path / "best")

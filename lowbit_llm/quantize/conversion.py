@@ -30,7 +30,7 @@ _WINDOW_TOKENS = 512
 _TOKENS = {"default": 2048, "best": 16384}
 _SENSITIVITY_WINDOWS, _SENSITIVITY_TOKENS = 12, 192
 # Decoding slows in proportion to the bytes.
-_BEST_GROWTH = 1.04
+_BEST_GROWTH = 1.025
 
 
 def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:

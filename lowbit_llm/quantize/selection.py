@@ -109,19 +109,29 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
     return weights
 
 
+def _add_bits(weight: Weight, count: int) -> None:
+    if weight.format.rotated and not weight.is_pinned:
+        weight.format = FORMATS[f"int{min(6, weight.format.bits + count)}"]
+
+
 def _apply_family_facts(model: nn.Module, weights: list[Weight]) -> None:
+    """Links the weights that share an input, and favours those that measure most sensitive."""
     by_name = {weight.name: weight for weight in weights}
+
+    def find(layer: str, paths: tuple[str, ...]) -> list[Weight]:
+        names = [f"{layer}.{path}.weight".lstrip(".") for path in paths]
+        return [by_name[name] for name in names if name in by_name]
+
     for prefix, decoder, family in find_decoders(model):
         for index in range(len(decoder.layers)):
-            for paths in (family.qkv, family.gate_up):
-                names = [f"{prefix}.layers.{index}.{path}.weight".lstrip(".") for path in paths]
-                siblings = [by_name[name] for name in names if name in by_name]
+            layer = f"{prefix}.layers.{index}"
+            qkv = find(layer, family.qkv)
+            for siblings in (qkv, find(layer, family.gate_up)):
                 for weight in siblings:
-                    weight.input_name = names[0]
-                # With grouped heads the values' projection is small, and many heads read its error.
-                if (
-                    len(siblings) == 3
-                    and siblings[2].shape < siblings[0].shape
-                    and not siblings[2].is_pinned
-                ):
-                    siblings[2].format = promoted(siblings[2].format)
+                    weight.input_name = siblings[0].name
+            # With grouped heads the values' projection is small, and many heads read its error.
+            if len(qkv) == 3:
+                _add_bits(qkv[2], 2 if qkv[2].shape < qkv[0].shape else 1)
+            if index < len(decoder.layers) // 3:
+                for weight in find(layer, (family.attention_output,)):
+                    _add_bits(weight, 1)
