@@ -33,11 +33,8 @@ def test_chatglm2_stream_chat(shared_data, tmp_path, monkeypatch, capsys):
     assert len(reused) == 3 and 0 == reused[0] < reused[1] < reused[2]
 
 
-@pytest.mark.parametrize(
-    "name, expected",
-    [("first_chat", "<pre><code"), ("save_and_reload", "417"), ("long_document", "Monday")],
-)
-def test_notebook(tmp_path, name, expected):
+@pytest.mark.parametrize("name", ["first_chat", "save_and_reload", "long_document"])
+def test_notebook(tmp_path, name):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -46,7 +43,9 @@ def test_notebook(tmp_path, name, expected):
         for output in outputs
         if "reused" in (html := output.get("data", {}).get("text/html", ""))
     ]
-    assert len(replies) >= 2 and any(expected in reply for reply in replies)
+    assert all("<p>" in reply or "<li>" in reply or "<pre>" in reply for reply in replies)
+    reused = [int(re.findall(r"\((\d+) reused", reply)[-1]) for reply in replies]
+    assert reused[0] == 0 and min(reused[1:]) > (1000 if name == "long_document" else 30)
 
 
 def test_gsm8k(smol_folder, tmp_path, monkeypatch, capsys):

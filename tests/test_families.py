@@ -59,11 +59,11 @@ class Trio:
         stock = logits_in_chunks(self.stock, ids, sizes, mask)[real]
         rounding = logits_in_chunks(self.rounding, ids, sizes, mask, HalfPrecisionCache())[real]
         assert relative_error(rounding, stock) < 0.05
-        noise = (rounding - stock).norm(dim=-1).mean()
-        distances = (
-            torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)]) / noise
-        )
-        return distances.mean(1).max(), distances.max()
+        noise = (rounding - stock).norm(dim=-1)
+        distances = torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)])
+        # Some positions amplify any rounding, such as those where a router's softmax is steep.
+        by_position = distances / noise.clamp(min=noise.mean())
+        return distances.mean(1).max() / noise.mean(), by_position.max()
 
     def check(self, ids, sizes, mask=None):
         mean, worst = self.ratios(ids, sizes, mask)
