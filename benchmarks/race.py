@@ -80,7 +80,9 @@ def main() -> None:
     parser.add_argument("size")
     parser.add_argument("--ours", nargs="+", default=["lowbit"], help=our_runner.__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["prefill", "decode"])
-    parser.add_argument("--skip", default="$^", help="a pattern for peers' settings to leave out")
+    parser.add_argument(
+        "--skip", default="$^", help="leaves out each 'ROW PEER SETTING' it matches"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="PEERS must hold an AVX2 llama.cpp")
@@ -89,14 +91,14 @@ def main() -> None:
         os.environ |= {"LOWBIT_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     torch.set_num_threads(arguments.threads)
     folder = arguments.peers / arguments.size
-    entrants = {f"ours {name}": {"": our_runner(folder, name)} for name in arguments.ours}
-    for peer, settings in find_peers(arguments.peers, arguments.size, arguments.threads).items():
-        if kept := {
-            n: run for n, run in settings.items() if not re.search(arguments.skip, f"{peer} {n}")
-        }:
-            entrants[peer] = kept
+    ours = {f"ours {name}": {"": our_runner(folder, name)} for name in arguments.ours}
+    peers = find_peers(arguments.peers, arguments.size, arguments.threads)
     print(f"{arguments.size}, {active_isa()}, {arguments.threads} threads")
     for row in arguments.rows:
+        entrants = dict(ours)
+        for peer, settings in peers.items():
+            names = [n for n in settings if not re.search(arguments.skip, f"{row} {peer} {n}")]
+            entrants |= {peer: {name: settings[name] for name in names}} if names else {}
         race(entrants, row, arguments.rounds)
 
 
