@@ -22,7 +22,7 @@ class Fingerprint(NamedTuple):
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()
 
 
 def _tensor_digest(tensor: torch.Tensor) -> str:
