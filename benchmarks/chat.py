@@ -4,7 +4,6 @@ usage: python benchmarks/chat.py SAVED_MODEL TEXT_FILE
 """
 
 import copy
-import itertools
 import statistics
 import sys
 import tempfile
@@ -15,23 +14,9 @@ from typing import Any
 import torch
 
 from lowbit_llm import AutoModelForCausalLM, AutoTokenizer, Chat
+from lowbit_llm.generation.timing import Clock
 
 CHAT_TOKENS, REPLY_TOKENS, TIMED_TOKENS = 4000, 2000, 12
-
-
-class Clock:
-    """A streamer that notes when each token comes."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None: ...
-
-    def steps(self) -> list[float]:
-        return [later - earlier for earlier, later in itertools.pairwise(self.times[1:])]
 
 
 def first_tokens(model: Any, tokenizer: Any, text: str) -> None:
@@ -71,7 +56,7 @@ def streaming(model: Any, tokenizer: Any) -> None:
             plain, ids = Clock(), torch.tensor([[*cache.token_ids, 0]])
             lengths = {"max_new_tokens": TIMED_TOKENS + 1, "min_new_tokens": TIMED_TOKENS + 1}
             model.generate(ids, past_key_values=copy.deepcopy(cache), streamer=plain, **lengths)
-            ratios.append(statistics.mean(plain.steps()) / ours)
+            ratios.append((plain.times[-1] - plain.times[1]) / (len(plain.times) - 2) / ours)
         print(
             f"{place} tokens into a reply, stream_chat has "
             f"{statistics.median(ratios):.1%} of generate's speed"

@@ -10,7 +10,7 @@ from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.experts import stack_names, stack_shape
 
 
-class _Clock:
+class Clock:
     """A streamer: it is given the prompt and then each token."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class _Clock:
 def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
     """Tokens per second, and the bytes of cache that a decode step reads on average."""
     ids = torch.randint(model.config.get_text_config().vocab_size, (1, prompt_tokens))
-    clock, start = _Clock(), time.perf_counter()
+    clock, start = Clock(), time.perf_counter()
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
