@@ -15,6 +15,7 @@ from .auto import (
     AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
 )
+from .batching.many import generate_many
 from .chat.conversation import Chat
 from .chatglm import register as _register_chatglm
 from .in_memory import optimize_model
@@ -41,6 +42,7 @@ __all__ = [
     "Chat",
     "dequantize",
     "explain",
+    "generate_many",
     "optimize_model",
     "verify",
 ]

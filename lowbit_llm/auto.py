@@ -14,7 +14,7 @@ from .checkpoints.foreign import Foreign, Location, read_foreign, stored_quantiz
 from .checkpoints.origin import Origin, hub_options
 from .model import CacheFormat, Optimize, check_options, equip
 from .quantize.config import METHOD, LowBitConfig, Quality
-from .quantize.request import Request, current_request
+from .quantize.request import Request, requesting
 from .quantize.texts import Texts, read_texts
 
 
@@ -175,11 +175,8 @@ class _LowBitAuto:
         elif optimize is True:
             warnings.warn("Only low-bit layers are fused. Add load_in_4bit=True.", stacklevel=2)
 
-        token = current_request.set(request)
-        try:
+        with requesting(request):
             loaded = load(source, *model_args, **kwargs)
-        finally:
-            current_request.reset(token)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         equip(model, getattr(model, "_lowbit_origin", None), optimize, kv_cache)
         return loaded

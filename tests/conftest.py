@@ -7,6 +7,7 @@ import transformers
 from tiny import SMOL, byte_tokenizer
 
 import lowbit_llm
+from lowbit_llm.generation.draft_length import DraftPrice
 from lowbit_llm.kernels.library import supported_isas
 
 hypothesis.settings.register_profile(
@@ -70,3 +71,10 @@ def smol(smol_folder):
 @pytest.fixture(scope="session")
 def smol_tokenizer(smol_folder):
     return lowbit_llm.AutoTokenizer.from_pretrained(smol_folder)
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Otherwise the clock would decide whether a test drafts at all."""
+    monkeypatch.setattr(DraftPrice, "of", lambda self, streams: 0.01)
+    monkeypatch.setattr(DraftPrice, "record", lambda *_: None)

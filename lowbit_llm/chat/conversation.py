@@ -103,7 +103,9 @@ class Chat:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes history, options and cache to one file, atomically."""
         history = to_messages(self.history)
-        state = {"history": history, "options": self._options, "when_full": self._when_full}
+        # A draft model changes no reply, so the chat is whole without it.
+        options = {key: value for key, value in self._options.items() if key != "assistant_model"}
+        state = {"history": history, "options": options, "when_full": self._when_full}
         save_chat(Path(path), state, self._model, self._cache)
 
     @classmethod

@@ -48,6 +48,10 @@ class Dialect:
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
+    def plain_text(self, ids: list[int]) -> str:
+        """A reply for callers that do not read this model's own tool calls."""
+        return self.decode(ids)
+
     def read_reply(self, text: str, messages: list[Message]) -> tuple[Any, list[Message]]:
         """The response to return, and the messages that it adds to `messages`."""
         return text, [{"role": "assistant", "content": text}]

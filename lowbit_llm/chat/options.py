@@ -7,12 +7,17 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
+from ..generation.loop import Chooser
+from ..generation.speculation import Speculation
+
 _GENERATE_PARAMETERS = {
     "generation_config",
     "logits_processor",
     "stopping_criteria",
     "prefix_allowed_tokens_fn",
     "streamer",
+    "lookahead",
+    "assistant_model",
 }
 # Replies end somewhere even if the model states no window.
 _DEFAULT_WINDOW = 8192
@@ -64,12 +69,16 @@ class Decoding:
     stop_ids: set[int]
     stop_strings: list[str]
     streamer: Any
+    speculation: Speculation
     generate_options: dict[str, Any]  # the same request, for `generate` itself
 
     @property
     def is_token_by_token(self) -> bool:
         modes = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
-        return self.config.get_generation_mode() in modes
+        return self.config.get_generation_mode() in (*modes, GenerationMode.ASSISTED_GENERATION)
+
+    def chooser(self, ids: torch.Tensor, generator: torch.Generator | None = None) -> Chooser:
+        return Chooser(ids, self.processors, self.criteria, self.config, generator)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -77,10 +86,14 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def prepare_decoding(
-    model: Any, ids: torch.Tensor, options: dict[str, Any], extra_stop_ids: list[int]
+    model: Any,
+    ids: torch.Tensor,
+    options: dict[str, Any],
+    extra_stop_ids: list[int],
+    most_tokens: int = 2**31,
 ) -> Decoding:
     options = {name: value for name, value in options.items() if value is not None}
-    limit, length = token_limit(model, options), ids.shape[1]
+    limit, length = min(token_limit(model, options), most_tokens), ids.shape[1]
     if length >= limit:
         raise WindowFullError(
             f"The conversation has {length} tokens, and the model's window or max_length is "
@@ -98,6 +111,7 @@ def prepare_decoding(
         stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids))
     new_tokens = _setting(model, options, "max_new_tokens")
     streamer = options.pop("streamer", None)
+    drafting = options.pop("lookahead", None), options.pop("assistant_model", None)
     if not _setting(model, options, "do_sample"):
         # transformers would log that greedy decoding has no use for them.
         options.pop("temperature", None), options.pop("top_p", None)
@@ -119,6 +133,7 @@ def prepare_decoding(
         **model_kwargs: Any,
     ) -> Decoding:
         prepared = logits_processor, stopping_criteria, generation_config
-        return Decoding(*prepared, set(stop_ids), stop_strings, streamer, options)
+        speculation = Speculation.requested(generation_config, *drafting)
+        return Decoding(*prepared, set(stop_ids), stop_strings, streamer, speculation, options)
 
     return model.generate(ids, custom_generate=capture, **options)  # type: ignore[no-any-return]

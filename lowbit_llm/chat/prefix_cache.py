@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache
 
-from ..generation.generate import use_pages
-from ..generation.steppers import rope_boundary
+from ..generation.drafters import common_length
+from ..generation.steppers import keep_whole_past, rope_boundary
 from ..nn.cache import holds_every_token
 from .fingerprint import Fingerprint, fingerprint
 
@@ -26,12 +26,7 @@ class ChatCache(DynamicCache):
 
     def __init__(self, model: Any, identity: Fingerprint) -> None:
         super().__init__(config=model.config.get_text_config(decoder=True))
-        # Keeping all of a sliding layer's past lets any earlier turn be edited.
-        self.layers: list[Any] = [
-            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
-            for layer in self.layers
-        ]
-        use_pages(model, self)
+        keep_whole_past(model, self)
         self.fingerprint = identity
         self.token_ids: list[int] = []
         self.reused_tokens = 0
@@ -74,9 +69,11 @@ def _why_unusable(
     return None
 
 
-def cache_for_prompt(model: Any, prompt: list[int], old: object) -> ChatCache:
+def cache_for_prompt(
+    model: Any, prompt: list[int], old: object, identity: Fingerprint | None = None
+) -> ChatCache:
     """A cache with the longest usable prefix of `prompt` that `old` has. `old` stays valid."""
-    cache = ChatCache(model, fingerprint(model))
+    cache = ChatCache(model, identity or fingerprint(model))
     if old is not None:
         remedy = "Pass past_key_values=None: the history is enough."
         if not isinstance(old, ChatCache):
@@ -86,8 +83,7 @@ def cache_for_prompt(model: Any, prompt: list[int], old: object) -> ChatCache:
             )
         check_same_model(old.fingerprint, cache.fingerprint, remedy)
         # The last token is always run, for its logits.
-        most = min(len(old.token_ids), len(prompt) - 1)
-        matched = next((i for i in range(most) if old.token_ids[i] != prompt[i]), most)
+        matched = common_length(old.token_ids, prompt[:-1])
         note = _why_unusable(old, cache, model, matched, len(prompt))
         if matched and note is None:
             cache = copy.deepcopy(old)

@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 import torch
 
 from ..generation.loop import Step, decode
+from ..generation.speculation import SpeculativeStepper, Speculator
 from ..generation.steppers import (
-    ForwardStepper,
+    CachedStepper,
     FusedStepper,
+    OnHidden,
     OnProgress,
     Stepper,
     UncachedStepper,
+    cached_stepper,
     rope_boundary,
 )
 from ..kernels.layers import CHUNK_TOKENS
+from ..nn.cache import holds_every_token
 from .options import Decoding
 from .prefix_cache import ChatCache
 
@@ -42,25 +46,29 @@ class PrefillProgress(NamedTuple):
         )
 
 
-class _RecordingStepper:
-    def __init__(self, model: Any, cache: ChatCache, first_ids: torch.Tensor) -> None:
-        self._model, self._cache = model, cache
+class RecordingStepper:
+    def __init__(self, model: Any, cache: ChatCache, on_hidden: OnHidden | None = None) -> None:
+        self._model, self._cache, self._on_hidden = model, cache, on_hidden
         self._boundary, self._keeps_changing = rope_boundary(model.config)
-        self._inner = self._start(first_ids)
+        self._inner = self._start()
 
-    def _start(self, ids: torch.Tensor) -> Stepper:
-        if FusedStepper.applies(self._model, self._cache, ids, None):
-            return FusedStepper(self._model, self._cache)
-        return ForwardStepper(self._model, self._cache, has_past=bool(self._cache.token_ids))
+    def _start(self) -> CachedStepper:
+        has_past = bool(self._cache.token_ids)
+        return cached_stepper(self._model, self._cache, has_past, self._on_hidden)
 
-    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
+    def rewind(self, tokens: int) -> None:
+        self._inner.rewind(tokens)
+
+    def feed(
+        self, ids: torch.Tensor, on_progress: OnProgress | None = None, keep: int = 1
+    ) -> torch.Tensor:
         cache = self._cache
         if len(cache.token_ids) + ids.shape[1] > self._boundary and not cache.past_rope_boundary:
             if cache.token_ids and not self._keeps_changing:
                 # LongRoPE switches tables here, so every key is computed again.
                 ids = torch.cat((torch.tensor([cache.token_ids]), ids), dim=1)
                 cache.reset()
-                self._inner = self._start(ids)
+                self._inner = self._start()
             cache.past_rope_boundary = True
         past, new = len(cache.token_ids), ids[0].tolist()
 
@@ -70,9 +78,21 @@ class _RecordingStepper:
                 on_progress(done)
 
         cache.is_mid_step = True
-        logits = self._inner.feed(ids, record)
+        logits = self._inner.feed(ids, record, keep)
         cache.is_mid_step = False
         return logits
+
+
+def start_speculator(model: Any, cache: ChatCache, decoding: Decoding) -> Speculator | None:
+    if decoding.config.use_cache and decoding.is_token_by_token and holds_every_token(cache):
+        is_fused = FusedStepper.applies(model, cache)
+        return decoding.speculation.start(model, decoding.config.max_length, is_fused)
+    if decoding.speculation.is_explicit:
+        raise ValueError(
+            "Speculation needs use_cache, no beams, and a model without recurrent layers. Remove "
+            "lookahead, assistant_model and use_mtp."
+        )
+    return None
 
 
 @torch.no_grad()
@@ -81,6 +101,7 @@ def stream_steps(
     prompt: list[int],
     cache: ChatCache,
     decoding: Decoding,
+    speculator: Speculator | None,
     on_progress: Callable[[PrefillProgress], None] | None = None,
 ) -> Iterator[Step]:
     """`cache` holds a prefix of `prompt`."""
@@ -92,8 +113,9 @@ def stream_steps(
             on_progress(PrefillProgress(len(prompt), cached, processed))
 
     report(0)
-    stepper: Stepper = UncachedStepper(model)
-    if decoding.config.use_cache:
-        stepper = _RecordingStepper(model, cache, ids[:, cached:])
+    recording = RecordingStepper(model, cache, speculator.on_hidden if speculator else None)
+    stepper: Stepper = recording if decoding.config.use_cache else UncachedStepper(model)
     logits = stepper.feed(ids[:, cached:], report)
-    yield from decode(stepper, ids, logits, decoding.processors, decoding.criteria, decoding.config)
+    if speculator is not None:
+        stepper = SpeculativeStepper(recording, speculator, prompt)
+    yield from decode(stepper, logits, decoding.chooser(ids))

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ..generation.speculation import SpeculationStats
 from .dialect import Dialect
 from .history import Message
 from .options import prepare_decoding, split_options
 from .prefix_cache import cache_for_prompt
 from .text_stream import TextStream
-from .token_stream import PrefillProgress, stream_steps
+from .token_stream import PrefillProgress, start_speculator, stream_steps
 
 
 @dataclass
@@ -25,17 +26,20 @@ class TurnStats:
     decode_seconds: float = 0.0
     # "stop", "length", or "interrupted" for as long as the reply is unfinished.
     finish_reason: str = "interrupted"
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
 
     @property
     def tokens_per_second(self) -> float:
         return (self.new_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
     def __str__(self) -> str:
+        per_pass = self.speculation.acceptance_length
         return (
             f"{self.prompt_tokens} prompt tokens ({self.reused_tokens} reused"
             + (f": {self.reuse_note}" if self.reuse_note else "")
             + f"), first token in {self.first_token_seconds:.2f} s, "
             f"{self.new_tokens} new at {self.tokens_per_second:.1f}/s"
+            + (f" and {per_pass:.2f} per pass" if per_pass > 1 else "")
             + ("" if self.finish_reason == "stop" else f", cut short ({self.finish_reason})")
         )
 
@@ -71,11 +75,19 @@ class Turn:
         usable = self.decoding.config.use_cache and self.decoding.is_token_by_token
         self.cache = cache_for_prompt(model, self._prompt, old_cache if usable else None)
         self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
+        self._speculator = start_speculator(model, self.cache, self.decoding)
+        if self._speculator is not None:
+            self.stats.speculation = self._speculator.stats
 
     def _tokens(self) -> Iterator[int]:
         if self.decoding.is_token_by_token:
             steps = stream_steps(
-                self._model, self._prompt, self.cache, self.decoding, self._on_progress
+                self._model,
+                self._prompt,
+                self.cache,
+                self.decoding,
+                self._speculator,
+                self._on_progress,
             )
             return (int(step.ids[0, -1]) for step in steps)
         # Beam search knows its first token only when it knows its last.

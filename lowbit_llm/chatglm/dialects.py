@@ -31,6 +31,9 @@ class _ChatGLMDialect(Dialect):
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids))
 
+    def plain_text(self, ids: list[int]) -> str:
+        return self.decode(ids).replace(_TRAINING_DATE_MARK, _TRAINING_DATE).lstrip()
+
 
 def _refuse(arguments: dict[str, Any]) -> None:
     if arguments:

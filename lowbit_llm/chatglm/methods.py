@@ -10,7 +10,7 @@ from ..chat.history import Message
 from ..chat.methods import last_of, stream_turn
 from ..chat.options import prepare_decoding
 from ..chat.prefix_cache import ChatCache, cache_for_prompt
-from ..chat.token_stream import stream_steps
+from ..chat.token_stream import start_speculator, stream_steps
 from .dialects import ChatGLM2Dialect, ChatGLM3Dialect, clean_reply
 
 
@@ -57,7 +57,8 @@ class StreamGenerate:
                 "stream_generate has no beams, stop_strings or streamer. Use generate."
             )
         cache, hidden = cache_for_prompt(self, prompt, old), len(prompt) - input_ids.shape[1]
-        for step in stream_steps(self, prompt, cache, decoding):
+        speculator = start_speculator(self, cache, decoding)
+        for step in stream_steps(self, prompt, cache, decoding, speculator):
             ids = step.ids[:, hidden:]
             yield (ids, cache) if return_past_key_values else ids
 

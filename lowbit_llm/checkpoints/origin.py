@@ -32,7 +32,7 @@ class Origin:
     trust_remote_code: bool = False
     given_tokenizer: Any = None
 
-    def _has_any(self, names: tuple[str, ...]) -> bool:
+    def has_any(self, names: tuple[str, ...]) -> bool:
         # Asked first because, without files, transformers builds a tokenizer with no vocabulary.
         try:
             return bool(self.name) and any(find_file(self.name, n, self.hub_options) for n in names)
@@ -40,7 +40,7 @@ class Origin:
             return False
 
     def _load(self, auto_class: Any, names: tuple[str, ...]) -> Any:
-        if not self._has_any(names):
+        if not self.has_any(names):
             return None
         return auto_class.from_pretrained(
             self.name, trust_remote_code=self.trust_remote_code, **self.hub_options

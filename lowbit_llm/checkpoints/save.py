@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from .atomic import replacing_files
 from .origin import Origin
+from .predictor import save_predictor
 
 _SHARD_SIZE = "5GB"
 
@@ -49,6 +50,7 @@ def save_checkpoint(
         with replacing_files(folder, re.compile(old_weights)) as staging:
             save_pretrained(staging, **options)
             _save_preprocessors(origin, staging)
+            save_predictor(model, staging)
     except Exception as error:
         # tokenizers reports a failed write as a bare Exception.
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from .. import __version__
-from . import bench, chat, convert, generate, info, verify
+from . import bench, chat, convert, generate, info, serve, verify
 from .terminal import printable
 
 _COMMANDS = {
     "chat": chat,
     "generate": generate,
+    "serve": serve,
     "convert": convert,
     "verify": verify,
     "info": info,

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     model, tokenizer = loading.load_generator(arguments)
     if not tokenizer.chat_template:
         raise ValueError(f"{arguments.model} has no chat template. Use `lowbit-llm generate`.")
-    options = loading.sampling_options(arguments)
+    options = loading.sampling_options(arguments) | loading.drafting_options(arguments, tokenizer)
     if arguments.drop_old_turns:
         options["when_full"] = "drop"
     if arguments.resume:

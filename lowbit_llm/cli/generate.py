@@ -45,7 +45,7 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
 
 def run(arguments: argparse.Namespace) -> None:
     model, tokenizer = loading.load_generator(arguments)
-    options = loading.sampling_options(arguments)
+    options = loading.sampling_options(arguments) | loading.drafting_options(arguments, tokenizer)
     if arguments.raw or not tokenizer.chat_template:
         if arguments.system is not None:
             raise ValueError("--system needs a chat template. Put its text in the prompt.")

@@ -69,7 +69,29 @@ def add_running_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-optimize", action="store_true", help="keep transformers' forwards")
 
 
+def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lookahead", type=at_least(0), help="the longest draft; 0: no drafts")
+    drafter = parser.add_mutually_exclusive_group()
+    drafter.add_argument("--draft", metavar="MODEL", help="a small model with the same tokenizer")
+    drafter.add_argument("--mtp", action="store_true", help="draft with the model's own MTP layer")
+
+
+def drafting_options(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    """For `generate`."""
+    options = {"lookahead": arguments.lookahead, "use_mtp": arguments.mtp or None}
+    if arguments.draft is not None:
+        trusted = arguments.trust_remote_code
+        small = argparse.Namespace(model=arguments.draft, format=None, trust_remote_code=trusted)
+        options["assistant_model"], its_tokenizer = load_generator(small)
+        if its_tokenizer.get_vocab() != tokenizer.get_vocab():
+            raise ValueError(
+                f"{arguments.draft} has another tokenizer. Pick a model of one family."
+            )
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    add_drafting_arguments(parser)
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-new-tokens", type=at_least(1), help="per reply")
     parser.add_argument(

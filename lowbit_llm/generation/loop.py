@@ -13,6 +13,7 @@ from transformers import (
 )
 
 from .sampling import choose, process
+from .speculation import SpeculativeStepper
 from .steppers import Stepper
 
 
@@ -53,33 +54,47 @@ class _Stopping:
         self.running = [runs and not stop for runs, stop in zip(self.running, stops, strict=True)]
 
 
-def decode(
-    stepper: Stepper,
-    ids: torch.Tensor,
-    logits: torch.Tensor,
-    processors: LogitsProcessorList,
-    criteria: StoppingCriteriaList,
-    config: GenerationConfig,
-) -> Iterator[Step]:
-    """Continues `ids`, which the stepper has been fed, with `logits` as its answer.
+class Chooser:
+    """Turns logits into the next tokens of `ids`, one step at a time."""
 
-    At each step the cache holds all ids but the newest. Run each `next` without gradients.
-    """
-    stopping = _Stopping(criteria, len(ids))
-    kept_scores: tuple[torch.Tensor, ...] | None = None
-    if config.return_dict_in_generate and config.output_scores:
-        kept_scores = ()
-    while True:
-        scores = process(processors, ids, logits)
-        tokens = choose(scores, config.do_sample)
+    def __init__(
+        self,
+        ids: torch.Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self._ids, self._processors, self._config = ids, processors, config
+        self._generator = generator
+        self._stopping = _Stopping(criteria, len(ids))
+        keeps_scores = config.return_dict_in_generate and config.output_scores
+        self._kept_scores: tuple[torch.Tensor, ...] | None = () if keeps_scores else None
+
+    def step(self, logits: torch.Tensor) -> Step:
+        stopping, config = self._stopping, self._config
+        scores = process(self._processors, self._ids, logits)
+        tokens = choose(scores, config.do_sample, self._generator)
         if stopping.pads_finished_rows and not all(stopping.running):
             tokens = torch.where(torch.tensor(stopping.running), tokens, config._pad_token_tensor)
-        ids = torch.cat((ids, tokens[:, None]), dim=-1)
-        if kept_scores is not None:
-            kept_scores += (scores,)
-        stopping.update(ids, tokens, kept_scores)
-        finished = not any(stopping.running)
-        yield Step(ids, logits, scores, finished)
-        if finished:
-            return
-        logits = stepper.feed(tokens[:, None])
+        self._ids = torch.cat((self._ids, tokens[:, None]), dim=-1)
+        if self._kept_scores is not None:
+            self._kept_scores += (scores,)
+        stopping.update(self._ids, tokens, self._kept_scores)
+        return Step(self._ids, logits, scores, not any(stopping.running))
+
+
+def decode(stepper: Stepper, logits: torch.Tensor, chooser: Chooser) -> Iterator[Step]:
+    """Continues the text that the stepper has been fed, with `logits` as its answer.
+
+    At the end the cache holds all ids but the newest. Run each `next` without gradients.
+    """
+    try:
+        while True:
+            yield (step := chooser.step(logits))
+            if step.finished:
+                return
+            logits = stepper.feed(step.ids[:, -1:])
+    finally:
+        if isinstance(stepper, SpeculativeStepper):
+            stepper.settle()

@@ -32,9 +32,11 @@ def process(
     return scores
 
 
-def choose(scores: torch.Tensor, do_sample: bool) -> torch.Tensor:
+def choose(
+    scores: torch.Tensor, do_sample: bool, generator: torch.Generator | None
+) -> torch.Tensor:
     """[batch] token ids. Sampling draws from torch's generator just as transformers does."""
     if do_sample:
-        return torch.multinomial(scores.softmax(-1), num_samples=1).squeeze(1)
+        return torch.multinomial(scores.softmax(-1), 1, generator=generator).squeeze(1)
     # numpy's argmax is vectorized and torch's is not. Both take the first of equal values.
     return torch.from_numpy(scores.numpy().argmax(-1))

@@ -5,18 +5,20 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..kernels.layers import Rotary, chunk_bounds
 from ..models.call import PackedCall, padding_problem
 from ..models.decoder import FusedDecoder
 from ..models.describe import is_stock
 from ..models.plan import has_hooks
-from ..nn.cache import adopt, holds_every_token
+from ..nn.cache import adopt, holds_every_token, is_plain_dynamic, page_plain_layers
 from ..nn.cache_argument import cache_argument_of
 
 # Called with the number of tokens of this feed that are in the cache so far.
 OnProgress = Callable[[int], None]
+# Called with a position, and the last hidden states [tokens, size] from there on.
+OnHidden = Callable[[int, torch.Tensor], None]
 
 _POSITIONS_AHEAD = 64
 
@@ -24,6 +26,51 @@ _POSITIONS_AHEAD = 64
 class Stepper(Protocol):
     def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
         """Caches ids [batch, tokens]. Returns the last token's logits, [batch, vocabulary]."""
+
+
+class CachedStepper(Protocol):
+    def feed(
+        self, ids: torch.Tensor, on_progress: OnProgress | None = None, keep: int = 1
+    ) -> torch.Tensor:
+        """For one sequence, `keep` asks for the logits of so many last tokens, as rows."""
+
+    def rewind(self, tokens: int) -> None:
+        """Forgets the last tokens."""
+
+
+def use_pages(model: Any, cache: Any) -> None:
+    """Gives a new DynamicCache our layers, if the model is optimized."""
+    format = getattr(model, "_lowbit_cache_format", None)
+    if format is None or not is_plain_dynamic(cache):
+        return
+    decoder = model.get_decoder()
+    if isinstance(decoder, FusedDecoder) and decoder.fusion_plan().page_shape.is_supported:
+        adopt(cache, decoder.fusion_plan().page_shape)
+    elif (
+        model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
+        or format == "int8"
+    ):
+        page_plain_layers(cache, int8=format == "int8")
+
+
+def keep_whole_past(model: Any, cache: Cache) -> None:
+    """For a new cache. Sliding layers then keep all their keys, so that it can be rewound."""
+    cache.layers = [
+        DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+        for layer in cache.layers
+    ]
+    use_pages(model, cache)
+
+
+def growing_cache(model: Any) -> Cache:
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    keep_whole_past(model, cache)
+    if not holds_every_token(cache):
+        raise ValueError(
+            f"A {type(model).__name__} has recurrent layers, which cannot take back a wrong guess. "
+            "Use another draft model."
+        )
+    return cache
 
 
 def rope_boundary(config: Any) -> tuple[float, bool]:
@@ -38,6 +85,14 @@ def rope_boundary(config: Any) -> tuple[float, bool]:
     return float("inf"), False
 
 
+def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """What a fused model's forward makes of its last layer's output, [tokens, size]."""
+    logits: torch.Tensor = model.lm_head(model.model.norm(hidden))
+    field = model.model._lowbit_family.logit_soft_cap
+    soft_cap = getattr(model.config, field) if field else None
+    return logits if soft_cap is None else torch.tanh(logits / soft_cap) * soft_cap
+
+
 class FusedStepper:
     """Goes straight to the fused layers, past the Python of transformers' forwards."""
 
@@ -50,18 +105,18 @@ class FusedStepper:
     ) -> None:
         """`mask` and `positions` belong to the first feed. Call `applies` first."""
         self._decoder: FusedDecoder = model.model
-        self._head, self._cache = model.lm_head, cache
+        self._model, self._cache = model, cache
         self._plan = self._decoder.fusion_plan()
         self._mask, self._positions = mask, positions
-        self._last_positions: torch.Tensor | None = None
-        self._rotary_ahead: list[list[Rotary]] = []
-        self._boundary = rope_boundary(model.config)[0]
-        soft_cap_field = self._decoder._lowbit_family.logit_soft_cap
-        self._soft_cap = getattr(model.config, soft_cap_field) if soft_cap_field else None
+        self._tables: list[Rotary] = []
+        self._tables_used = 0  # of the columns of `_positions`, for which the tables are
+        self._ahead = _POSITIONS_AHEAD if rope_boundary(model.config)[0] == float("inf") else 0
         self._decoder._lowbit_last_reasons.value = None
 
     @staticmethod
-    def applies(model: Any, cache: Any, ids: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    def applies(
+        model: Any, cache: Any, shape: tuple[int, ...] = (1, 1), mask: torch.Tensor | None = None
+    ) -> bool:
         """Whether nothing would notice that the model's and the decoder's forwards are skipped."""
         decoder, head = getattr(model, "model", None), getattr(model, "lm_head", None)
         if not isinstance(decoder, FusedDecoder) or head is None or not isinstance(cache, Cache):
@@ -79,41 +134,36 @@ class FusedStepper:
         store = adopt(cache, plan.page_shape)
         if store is None:
             return False
-        store.require_batch(len(ids))
-        return padding_problem(cache.layers[0], mask, *ids.shape) is None
+        store.require_batch(shape[0])
+        return padding_problem(cache.layers[0], mask, *shape) is None
 
-    def _rotary(self, positions: torch.Tensor | None, tokens: int) -> list[Rotary]:
-        """For one token at a time, tables are taken many positions ahead: it saves Python."""
-        if positions is None and tokens == 1 and self._rotary_ahead:
-            return self._rotary_ahead.pop()
-        if self._rotary_ahead:
-            assert self._last_positions is not None
-            self._last_positions = self._last_positions - len(self._rotary_ahead)
-            self._rotary_ahead = []
-        count = tokens
-        if positions is None:
-            assert self._last_positions is not None
-            if tokens == 1 and self._boundary == float("inf"):
-                count = _POSITIONS_AHEAD
-            positions = self._last_positions + torch.arange(1, count + 1)
-        self._last_positions = positions[:, -1:]
-        tables = self._decoder.rotary_tables(positions)
-        if count == tokens:
-            return tables
-        self._rotary_ahead = [
-            [(cos[:, i : i + 1], sin[:, i : i + 1]) for cos, sin in tables]
-            for i in reversed(range(count))
-        ]
-        return self._rotary_ahead.pop()
+    def _rotary(self, tokens: int) -> list[Rotary]:
+        """After the first feed, tables are taken many positions ahead: it saves Python."""
+        assert self._positions is not None
+        start = self._tables_used
+        if not self._tables:
+            self._tables = self._decoder.rotary_tables(self._positions)
+        elif start < 0 or start + tokens > self._positions.shape[1]:
+            last = self._positions[:, -1:] - (self._positions.shape[1] - start)
+            self._positions = last + torch.arange(1, tokens + self._ahead + 1)
+            self._tables, start = self._decoder.rotary_tables(self._positions), 0
+        end = self._tables_used = start + tokens
+        return [(cos[:, start:end], sin[:, start:end]) for cos, sin in self._tables]
 
-    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
+    def rewind(self, tokens: int) -> None:
+        self._cache.crop(-tokens)
+        self._tables_used -= tokens
+
+    def feed(
+        self, ids: torch.Tensor, on_progress: OnProgress | None = None, keep: int = 1
+    ) -> torch.Tensor:
         layers, tokens = self._cache.layers, ids.shape[1]
-        mask, positions, self._mask, self._positions = self._mask, self._positions, None, None
-        if positions is None and self._last_positions is None:
-            positions = PackedCall(layers[0], mask, tokens).positions()
+        mask, self._mask = self._mask, None
+        if self._positions is None:
+            self._positions = PackedCall(layers[0], mask, tokens).positions()
         past = layers[0].slots
         # Taken once for the whole feed, as transformers does.
-        rotary = self._rotary(positions, tokens)
+        rotary = self._rotary(tokens)
         assert self._plan.whole_stack is not None
         for start, end in chunk_bounds(tokens, self._plan.whole_stack.chunk_tokens):
             call = PackedCall(
@@ -125,29 +175,35 @@ class FusedStepper:
                 layers,
                 self._decoder.embed_tokens(ids if whole else ids[:, start:end]),
                 rotary if whole else [(c[:, start:end], s[:, start:end]) for c, s in rotary],
-                finished=int(end == tokens),
+                finished=keep if end == tokens else 0,
             )
             if on_progress is not None:
                 on_progress(end)
-        logits = self._head(self._decoder.norm(hidden[:, -1]))
-        if self._soft_cap is not None:
-            logits = torch.tanh(logits / self._soft_cap) * self._soft_cap
-        return logits  # type: ignore[no-any-return]
+        return logits_of(self._model, hidden[:, -1] if keep == 1 else hidden[0, -keep:])
 
 
 class ForwardStepper:
     """Calls the model's forward, for one unpadded sequence."""
 
-    def __init__(self, model: Any, cache: Cache, has_past: bool) -> None:
-        self._model = model
+    def __init__(
+        self, model: Any, cache: Cache, has_past: bool, on_hidden: OnHidden | None = None
+    ) -> None:
+        self._model, self._cache, self._on_hidden = model, cache, on_hidden
         self._options = {cache_argument_of(type(model).forward): cache, "use_cache": True}
+        if on_hidden is not None:
+            self._options["output_hidden_states"] = True
         self._is_recurrent, self._has_past = not holds_every_token(cache), has_past
         self._boundary = rope_boundary(model.config)[0]
-        if "logits_to_keep" in inspect.signature(model.forward).parameters:
-            self._options["logits_to_keep"] = 1
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
+    def rewind(self, tokens: int) -> None:
+        self._cache.crop(-tokens)
+
+    def feed(
+        self, ids: torch.Tensor, on_progress: OnProgress | None = None, keep: int = 1
+    ) -> torch.Tensor:
         tokens = ids.shape[1]
+        options = self._options | ({"logits_to_keep": keep} if self._trims_logits else {})
         if self._is_recurrent and self._has_past:
             # Some recurrent layers continue from their state only when given a single token.
             bounds = [(start, start + 1) for start in range(tokens)]
@@ -157,10 +213,22 @@ class ForwardStepper:
             bounds = chunk_bounds(tokens)
         self._has_past = True
         for start, end in bounds:
-            logits = self._model(input_ids=ids[:, start:end], **self._options).logits
+            output = self._model(input_ids=ids[:, start:end].to(self._model.device), **options)
+            if self._on_hidden is not None:
+                first = self._cache.get_seq_length() - (end - start)
+                self._on_hidden(first, output.hidden_states[-1][0])
             if on_progress is not None:
                 on_progress(end)
-        return logits[:, -1].float()  # type: ignore[no-any-return]
+        return output.logits[0, -keep:].float().cpu()  # type: ignore[no-any-return]
+
+
+def cached_stepper(
+    model: Any, cache: Cache, has_past: bool = False, on_hidden: OnHidden | None = None
+) -> CachedStepper:
+    """The quickest one for one unpadded sequence."""
+    if on_hidden is None and FusedStepper.applies(model, cache):
+        return FusedStepper(model, cache)
+    return ForwardStepper(model, cache, has_past, on_hidden)
 
 
 class UncachedStepper:

@@ -32,6 +32,7 @@ def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, 
         max_new_tokens=new_tokens,
         do_sample=False,
         eos_token_id=None,
+        lookahead=0,
         streamer=clock,
         return_dict_in_generate=True,
     )

@@ -14,14 +14,14 @@ METHOD = "lowbit_llm"
 Quality = Literal["default", "best"]
 
 
-def _budget_bytes(budget: int | float | str | None) -> int | None:
+def size_in_bytes(budget: int | float | str | None, name: str) -> int | None:
     try:
         size = convert_file_size_to_int(budget.strip()) if isinstance(budget, str) else budget
         if size is None or (not isinstance(size, bool) and size >= 1):
             return None if size is None else int(size)
     except (ValueError, TypeError, OverflowError):
         pass
-    raise ValueError(f'memory_budget must be bytes or a size such as "5 GB", not {budget!r}.')
+    raise ValueError(f'{name} must be bytes or a size such as "5 GB", not {budget!r}.')
 
 
 @register_quantization_config(METHOD)
@@ -57,7 +57,7 @@ class LowBitConfig(QuantizationConfigMixin):
         self.format = None if format is None else find_format(format).name
         self.modules_to_not_convert = names
         self.layer_formats = {pattern: find_format(name).name for pattern, name in patterns.items()}
-        self.memory_budget = _budget_bytes(memory_budget)
+        self.memory_budget = size_in_bytes(memory_budget, "memory_budget")
         self.quality = quality
         self.calibration = calibration
         if quality == "best" or self.memory_budget:

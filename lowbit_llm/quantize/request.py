@@ -1,5 +1,7 @@
 """What our Auto classes know and the quantizer needs: transformers hands it only its config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -18,3 +20,12 @@ class Request:
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
+
+
+@contextmanager
+def requesting(request: Request | None) -> Iterator[None]:
+    token = current_request.set(request)
+    try:
+        yield
+    finally:
+        current_request.reset(token)

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ..generation.generate import use_pages
-from ..generation.steppers import rope_boundary
+from ..generation.steppers import rope_boundary, use_pages
 from ..models.decoder import FusedDecoder
 from ..models.patch import unfuse
 from ..nn.cache import holds_every_token

@@ -1,0 +1,1 @@
+"""Many replies at once, from one pass over the weights per step."""

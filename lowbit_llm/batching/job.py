@@ -1,0 +1,109 @@
+"""One reply in the making: its tokens, its sampling and its text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..chat.options import Decoding, WindowFullError, prepare_decoding
+from ..chat.text_stream import TextStream
+from ..chat.token_stream import PrefillProgress
+from ..generation.speculation import SpeculationStats
+
+
+@dataclass
+class Completion:
+    prompt_tokens: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # with the token that ended the text
+    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    cached_tokens: int = 0  # of the prompt
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+
+
+class Listener:
+    """Called on the scheduler's thread."""
+
+    def on_progress(self, job: "Job", progress: PrefillProgress) -> None: ...
+
+    def on_token(self, job: "Job", logits: torch.Tensor) -> None:
+        """The token is the last of the completion, whose text may have grown."""
+
+    def on_end(self, job: "Job") -> None: ...
+
+
+def decode_continuation(tokenizer: Any) -> Callable[[list[int]], str]:
+    """Some tokenizers drop a text's first space, which a continuation needs."""
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
+    before = tokenizer.encode("a", add_special_tokens=False)
+    length = len(decode(before))
+    return lambda ids: str(decode(before + ids))[length:]
+
+
+def plan_reply(
+    model: Any, prompt: list[int], options: dict[str, Any], stop_ids: list[int], limit: int
+) -> Decoding:
+    """Checks a request. `options` are those of `generate`; `limit` counts prompt and reply."""
+    if not prompt:
+        raise ValueError("The prompt is empty. Give some text.")
+    if len(prompt) >= limit:
+        raise WindowFullError(
+            f"The prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together. "
+            "Shorten it."
+        )
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+        raise ValueError(
+            f"Token ids must be from 0 to {vocabulary - 1}. Use the model's tokenizer."
+        )
+    decoding = prepare_decoding(model, torch.tensor([prompt]), options, stop_ids, limit)
+    if not decoding.is_token_by_token or decoding.streamer or not decoding.config.use_cache:
+        raise ValueError("Beams, a streamer and use_cache=False need model.generate.")
+    return decoding
+
+
+class Job:
+    def __init__(
+        self,
+        prompt: list[int],
+        decoding: Decoding,
+        seed: int,
+        listener: Listener,
+        decode: Callable[[list[int]], str],
+        held_back: Sequence[str] = (),
+    ) -> None:
+        self.tokens, self.decoding, self.listener = list(prompt), decoding, listener
+        self.completion = Completion(len(prompt))
+        self.error: Exception | None = None
+        self.is_cancelled = False  # any thread may set it
+        generator = torch.Generator().manual_seed(seed)
+        self._chooser = decoding.chooser(torch.tensor([prompt]), generator)
+        self._text = TextStream(decode, decoding.stop_strings, held_back)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.completion.finish_reason is not None
+
+    def choose(self, logits: torch.Tensor) -> int:
+        """Takes the next token, by logits [1, vocabulary]."""
+        step = self._chooser.step(logits.clone())  # a processor may work in place
+        token, completion = int(step.ids[0, -1]), self.completion
+        self.tokens.append(token)
+        completion.token_ids.append(token)
+        if token not in self.decoding.stop_ids:
+            self._text.push(token)
+        stopped = token in self.decoding.stop_ids or self._text.has_stopped
+        ended = stopped or step.finished
+        completion.text = self._text.final() if ended else self._text.visible()
+        self.listener.on_token(self, logits[0])
+        if ended:
+            at_limit = len(self.tokens) >= self.decoding.config.max_length
+            self.end("length" if at_limit and not stopped else "stop")
+        return token
+
+    def end(self, reason: str, error: Exception | None = None) -> None:
+        if not self.has_ended:
+            self.completion.finish_reason, self.error = reason, error
+            self.listener.on_end(self)

@@ -1,0 +1,111 @@
+"""generate_many(): a reply to each of many prompts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..chat.dialect import dialect_of
+from ..chat.history import Message, to_messages
+from ..chat.options import split_options
+from ..kernels.layers import CHUNK_TOKENS
+from ..quantize.config import size_in_bytes
+from .job import Completion, Job, Listener, decode_continuation, plan_reply
+from .scheduler import Scheduler
+
+Prompt = str | list[Message]
+
+
+class _Collector(Listener):
+    def __init__(self) -> None:
+        self.ended: list[Job] = []
+
+    def on_end(self, job: Job) -> None:
+        self.ended.append(job)
+
+
+def _seeds(seed: int | Sequence[int] | None, count: int) -> list[int]:
+    if seed is None:
+        return torch.randint(2**62, (count,)).tolist()
+    seeds = [seed] * count if isinstance(seed, int) else list(seed)
+    if len(seeds) != count:
+        raise ValueError(f"There are {len(seeds)} seeds for {count} prompts. Give one for each.")
+    return seeds
+
+
+def generate_many(
+    model: Any,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    *,
+    seed: int | Sequence[int] | None = None,
+    max_streams: int = 16,
+    cache_budget: int | str | None = None,
+    progress: bool = True,
+    on_result: Callable[[int, Completion], None] | None = None,
+    **options: Any,
+) -> list[Completion]:
+    """Replies to many prompts at once. On fused layers each gets the reply that it would alone.
+
+    Args:
+        model: A decoder-only model that this package loaded.
+        tokenizer: Its tokenizer.
+        prompts: Texts to continue, and chats (lists of messages) to answer. All are checked first.
+        seed: For sampling: one number that every prompt starts from, or one for each.
+        max_streams: The most replies that grow at a time.
+        cache_budget: For all KV caches, such as "2 GB". Default: a quarter of the free memory.
+        progress: Shows a progress bar.
+        on_result: Called with a prompt's index and result as soon as it is done, so that an
+            interrupted run keeps its work.
+        **options: Options of `generate`, and variables of the chat template.
+
+    Returns:
+        In the prompts' order, objects with `text`, `token_ids`, `finish_reason`, `prompt_tokens`,
+        `cached_tokens` and `speculation`.
+    """
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list. Pass [prompt] for a single one.")
+    prompts = list(prompts)
+    seeds, dialect = _seeds(seed, len(prompts)), dialect_of(model, tokenizer)
+    for_generate, for_template = split_options(options)
+    if for_template and all(isinstance(prompt, str) for prompt in prompts):
+        raise TypeError(f"{min(for_template)} is not a generation option.")
+    budget = size_in_bytes(cache_budget, "cache_budget")
+    scheduler = Scheduler(model, max_streams, budget, CHUNK_TOKENS)
+    collector, continuation = _Collector(), decode_continuation(tokenizer)
+
+    def job_of(prompt: Prompt, seed: int) -> Job:
+        is_text = isinstance(prompt, str)
+        if is_text:
+            ids = tokenizer.encode(prompt, verbose=False)
+        else:
+            ids = dialect.prompt_ids(to_messages(prompt), for_template)
+        own = for_generate if is_text else dialect.default_options | for_generate
+        decoding = plan_reply(model, ids, own, dialect.stop_ids(), scheduler.token_limit)
+        decode = continuation if is_text else dialect.plain_text
+        return Job(ids, decoding, seed, collector, decode, dialect.held_back)
+
+    def checked_jobs() -> Iterator[Job]:
+        for index, pair in enumerate(zip(prompts, seeds, strict=True)):
+            try:
+                yield job_of(*pair)
+            except (ValueError, TypeError) as error:
+                raise type(error)(f"Prompt {index}: {error}") from None
+
+    indices = {job: index for index, job in enumerate(checked_jobs())}
+    # Prompts that begin alike then follow each other, and find their prefix cached.
+    unsent = sorted(indices, key=lambda job: job.tokens, reverse=True)
+    with tqdm(total=len(indices), unit="reply", disable=not progress) as bar:
+        while unsent or scheduler.waiting or scheduler.running:
+            while unsent and scheduler.waiting < max_streams:
+                scheduler.submit(unsent.pop())
+            scheduler.step()
+            while collector.ended:
+                job = collector.ended.pop(0)
+                if job.error is not None:
+                    raise job.error
+                bar.update()
+                if on_result is not None:
+                    on_result(indices[job], job.completion)
+    return [job.completion for job in indices]

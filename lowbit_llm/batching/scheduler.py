@@ -1,0 +1,217 @@
+"""Continuous batching: each step gives every running reply a token, and reads on in new prompts."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..chat.options import token_limit
+from ..chat.prefix_cache import ChatCache
+from ..chat.token_stream import PrefillProgress, RecordingStepper, start_speculator
+from ..generation.draft_length import DraftPrice
+from ..generation.speculation import Speculator
+from ..generation.steppers import FusedStepper, rope_boundary
+from ..kernels.layers import CHUNK_TOKENS
+from ..nn.cache import holds_every_token
+from .cache_pool import CachePool, in_pages
+from .job import Job
+from .together import Piece, feed_together
+
+
+@dataclass(eq=False)
+class _Stream:
+    job: Job
+    cache: ChatCache
+    speculator: Speculator | None
+    # For a text that cannot share a pass with others.
+    alone: RecordingStepper | None = None
+
+    @property
+    def unread(self) -> int:
+        return len(self.job.tokens) - len(self.cache.token_ids)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.unread == 1 and bool(self.job.completion.token_ids)
+
+
+@contextmanager
+def _failing_alone(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        job.end("error", error)
+
+
+class Scheduler:
+    """One thread calls `step`. Any thread may call `submit`."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: Any, max_streams: int, cache_budget: int | None, prefill_tokens: int
+    ) -> None:
+        """`prefill_tokens` of prompts are read per step while replies are waiting for tokens."""
+        if model.config.is_encoder_decoder:
+            raise ValueError("Batching needs a decoder-only model. Use model.generate.")
+        if type(max_streams) is not int or max_streams < 1:
+            raise ValueError(f"max_streams must be 1 or more, not {max_streams!r}.")
+        self._model, self._max_streams, self._prefill_tokens = model, max_streams, prefill_tokens
+        self.pool = CachePool(model, cache_budget)
+        self._is_fused = FusedStepper.applies(model, self.pool.new_cache())
+        self._boundary, keeps_changing = rope_boundary(model.config)
+        # Past its boundary, a dynamic rotary embedding remembers the longest text of any request.
+        window = self._boundary if keeps_changing else token_limit(model, {})
+        self.token_limit = int(min(window, self.pool.capacity))
+        self._price = DraftPrice()
+        self._submitted: deque[Job] = deque()
+        self._waiting: deque[Job] = deque()
+        self._running: list[_Stream] = []  # the oldest first
+        self.preemptions = 0
+
+    def submit(self, job: Job) -> None:
+        self._submitted.append(job)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._submitted) + len(self._waiting)
+
+    @property
+    def used_tokens(self) -> int:
+        return sum(in_pages(len(stream.job.tokens)) for stream in list(self._running))
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._update_queues()
+        decoding = [stream for stream in self._running if stream.is_decoding]
+        pieces = self._read_prompts(self._prefill_tokens if decoding else CHUNK_TOKENS)
+        only_decodes, start = not pieces, time.perf_counter()
+        price = self._price.of(len(decoding)) if only_decodes else float("inf")
+        room = self.pool.capacity - self.used_tokens
+        for stream in decoding:
+            with _failing_alone(stream.job):
+                tokens, speculator = stream.job.tokens, stream.speculator
+                # A draft needs at most one more page.
+                offer = price if room >= in_pages(1) * len(decoding) else float("inf")
+                draft = speculator.propose(tokens, offer) if speculator else []
+                pieces[stream] = Piece(stream.cache, [tokens[-1], *draft], 1 + len(draft))
+        self.pool.leave_room(self.used_tokens)
+        logits = self._feed(pieces)
+        if only_decodes and pieces:
+            drafted = sum(piece.keep - 1 for piece in pieces.values())
+            self._price.record(len(pieces), drafted, time.perf_counter() - start)
+        for stream, rows in logits.items():
+            with _failing_alone(stream.job):
+                self._take(stream, pieces[stream], rows)
+        self._retire()
+
+    def _update_queues(self) -> None:
+        while self._submitted:
+            self._waiting.append(self._submitted.popleft())
+        for job in (*self._waiting, *(stream.job for stream in self._running)):
+            if job.is_cancelled:
+                job.end("cancelled")
+        self._waiting = deque(job for job in self._waiting if not job.has_ended)
+        self._retire()
+        while self.used_tokens > self.pool.capacity:
+            # Its tokens are read again when there is room, which gives the same bits.
+            self._waiting.appendleft(self._running.pop().job)
+            self.preemptions += 1
+
+    def _retire(self) -> None:
+        for stream in self._running:
+            if stream.job.has_ended and stream.job.error is None and stream.cache.token_ids:
+                self.pool.keep(stream.cache)
+        self._running = [stream for stream in self._running if not stream.job.has_ended]
+
+    def _admit(self) -> Iterator[_Stream]:
+        while self._waiting and len(self._running) < self._max_streams:
+            # With room to grow, or the newcomer would soon be put back.
+            wanted = in_pages(len(self._waiting[0].tokens)) + in_pages(1) * len(self._running)
+            if self.used_tokens + wanted > self.pool.capacity:
+                return
+            job, count = self._waiting.popleft(), len(self._running)
+            with _failing_alone(job):
+                self._running.append(self._start(job))
+            yield from self._running[count:]
+
+    def _start(self, job: Job) -> _Stream:
+        cache = self.pool.cache_for(job.tokens, (stream.cache for stream in self._running))
+        speculator = start_speculator(self._model, cache, job.decoding)
+        stream, completion = _Stream(job, cache, speculator), job.completion
+        if speculator is not None:
+            speculator.stats = completion.speculation
+        if not completion.token_ids:
+            completion.cached_tokens = cache.reused_tokens
+            self._report(stream)
+        return stream
+
+    def _report(self, stream: _Stream) -> None:
+        total, cached = stream.job.completion.prompt_tokens, stream.job.completion.cached_tokens
+        progress = PrefillProgress(total, cached, total - cached - stream.unread)
+        stream.job.listener.on_progress(stream.job, progress)
+
+    def _read_prompts(self, budget: int) -> dict[_Stream, Piece]:
+        pieces: dict[_Stream, Piece] = {}
+        begun = [stream for stream in self._running if not stream.is_decoding]
+        for streams in (begun, self._admit()):
+            for stream in streams:
+                # Unfused layers round by the chunk, which therefore must not depend on the load.
+                count = budget if self._is_fused else CHUNK_TOKENS
+                if len(stream.job.tokens) > self._boundary or not holds_every_token(stream.cache):
+                    count = stream.unread
+                tokens = stream.job.tokens[-stream.unread :][:count]
+                pieces[stream] = Piece(stream.cache, tokens, int(count >= stream.unread))
+                if (budget := budget - len(tokens)) <= 0:
+                    return pieces
+        return pieces
+
+    def _feed(self, pieces: dict[_Stream, Piece]) -> dict[_Stream, torch.Tensor]:
+        for stream in pieces:
+            on_hidden = stream.speculator.on_hidden if stream.speculator else None
+            shares = self._is_fused and not on_hidden and len(stream.job.tokens) <= self._boundary
+            if not shares and stream.alone is None:
+                stream.alone = RecordingStepper(self._model, stream.cache, on_hidden)
+        shared = {stream: piece for stream, piece in pieces.items() if stream.alone is None}
+        logits: dict[_Stream, torch.Tensor] = {}
+        if len(shared) > 1:
+            # After a failure each runs by itself, below, and only the culprit fails again.
+            with suppress(Exception):
+                together = feed_together(self._model, list(shared.values()))
+                logits.update(zip(shared, together, strict=True))
+        for stream, piece in pieces.items():
+            if stream in logits:
+                continue
+            with _failing_alone(stream.job):
+                if stream.alone is None:
+                    [logits[stream]] = feed_together(self._model, [piece])
+                else:
+                    ids = torch.tensor([piece.tokens])
+                    logits[stream] = stream.alone.feed(ids, keep=max(1, piece.keep))
+        return logits
+
+    def _take(self, stream: _Stream, piece: Piece, logits: torch.Tensor) -> None:
+        job = stream.job
+        if not job.completion.token_ids:
+            self._report(stream)
+        if not piece.keep:
+            return
+        draft = deque(piece.tokens[len(piece.tokens) - piece.keep + 1 :])
+        for row in logits.split(1):
+            token = job.choose(row)
+            if job.has_ended or not draft or token != draft[0]:
+                break
+            draft.popleft()
+            assert stream.speculator is not None
+            stream.speculator.accept()
+        if draft and stream.alone is not None:
+            stream.alone.rewind(len(draft))
+        elif draft:
+            stream.cache.crop(-len(draft))

@@ -1,0 +1,135 @@
+"""Speculative decoding: one pass over the weights scores a token and guesses at those after it.
+
+Tokens are still chosen one by one. A guess only means that, when the choice equals it, the next
+logits are there already. So sampling draws the same numbers, and gives the same text.
+"""
+
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..checkpoints.predictor import predictor_of
+from .draft_length import Acceptance, DraftPrice
+from .drafters import LONGEST_MATCH, Drafter, DraftModel, PredictorDrafter, PromptLookup
+from .steppers import CachedStepper, OnHidden, OnProgress, rope_boundary
+
+_DEFAULT_LENGTH = 11
+_LONGEST = 64
+
+
+@dataclass
+class SpeculationStats:
+    steps: int = 0  # passes over the weights after the prompt
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_length(self) -> float:
+        """Tokens per pass."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """What a call asks for. By default: prompt lookup, where it can change no bit."""
+
+    lookahead: int | None = None  # the longest draft
+    assistant_model: Any = None
+    use_mtp: bool = False
+    longest_match: int = LONGEST_MATCH
+
+    @classmethod
+    def requested(cls, config: Any, lookahead: Any, assistant_model: Any) -> "Speculation":
+        """`config` is a GenerationConfig, which holds transformers' names for these settings."""
+        use_mtp = bool(getattr(config, "use_mtp", None))
+        if assistant_model is not None and (use_mtp or config.prompt_lookup_num_tokens):
+            raise ValueError("Pass one of assistant_model, use_mtp and prompt_lookup_num_tokens.")
+        if lookahead is None:
+            lookahead = config.prompt_lookup_num_tokens
+        if lookahead is not None and (type(lookahead) is not int or not 0 <= lookahead <= _LONGEST):
+            raise ValueError(f"lookahead must be from 0 to {_LONGEST} tokens, not {lookahead!r}.")
+        asked = cls(lookahead, assistant_model, use_mtp)
+        if config.max_matching_ngram_size is None:
+            return asked
+        return replace(asked, longest_match=max(1, config.max_matching_ngram_size))
+
+    @property
+    def is_explicit(self) -> bool:
+        has_drafter = self.assistant_model is not None or self.use_mtp
+        return has_drafter if self.lookahead is None else self.lookahead > 0
+
+    def start(self, model: Any, max_length: int, is_fused: bool) -> "Speculator | None":
+        if self.lookahead == 0 or not (is_fused or self.is_explicit):
+            return None
+        drafter: Drafter = PromptLookup(self.longest_match)
+        if self.use_mtp:
+            drafter = PredictorDrafter(model, predictor_of(model))
+        elif self.assistant_model is not None:
+            vocabulary = model.config.get_text_config(decoder=True).vocab_size
+            drafter = DraftModel(self.assistant_model, vocabulary)
+        # The last token is never fed, and past the boundary a draft would change the rotary tables.
+        limit = int(min(max_length - 1, rope_boundary(model.config)[0]))
+        return Speculator(drafter, self.lookahead or _DEFAULT_LENGTH, limit)
+
+
+class Speculator:
+    """Drafts for one text, and learns how long drafts should be."""
+
+    def __init__(self, drafter: Drafter, longest: int, limit: int) -> None:
+        self._drafter, self._longest, self._limit = drafter, longest, limit
+        self._acceptance = Acceptance()
+        self._evidence = self._drafted = self._accepted = 0
+        self.stats = SpeculationStats()
+        self.on_hidden: OnHidden | None = getattr(drafter, "observe", None)
+
+    def propose(self, tokens: list[int], price: float) -> list[int]:
+        """The tokens to feed after the newest of `tokens`."""
+        self._acceptance.record(self._evidence, self._drafted, self._accepted)
+        self._evidence = self._drafter.evidence(tokens)
+        longest = min(self._longest, self._limit - len(tokens)) if self._evidence else 0
+        count = self._acceptance.best_length(self._evidence, price, longest)
+        draft = self._drafter.draft(tokens, count) if count > 0 else []
+        self._drafted, self._accepted = len(draft), 0
+        self.stats.steps += 1
+        self.stats.drafted += len(draft)
+        return draft
+
+    def accept(self) -> None:
+        """The next token of the latest draft was chosen."""
+        self._accepted += 1
+        self.stats.accepted += 1
+
+
+class SpeculativeStepper:
+    """Takes one token at a time. Until `settle`, the cache may hold guesses beyond them."""
+
+    def __init__(self, inner: CachedStepper, speculator: Speculator, fed: list[int]) -> None:
+        self._inner, self._speculator, self._tokens = inner, speculator, list(fed)
+        self._price = DraftPrice()
+        self._ahead: deque[tuple[int, torch.Tensor]] = deque()  # guesses, and the logits after them
+
+    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
+        token = int(ids)
+        self._tokens.append(token)
+        if self._ahead and self._ahead[0][0] == token:
+            self._speculator.accept()
+            return self._ahead.popleft()[1]
+        self.settle()
+        start = time.perf_counter()
+        draft = self._speculator.propose(self._tokens, self._price.of(1))
+        ids = torch.tensor([[token, *draft]]) if draft else ids
+        logits = self._inner.feed(ids, keep=ids.shape[1])
+        self._price.record(1, len(draft), time.perf_counter() - start)
+        if not draft:
+            return logits
+        self._ahead.extend(zip(draft, logits[1:].split(1), strict=True))
+        return logits[:1]
+
+    def settle(self) -> None:
+        count = len(self._ahead)
+        self._ahead.clear()
+        if count:
+            self._inner.rewind(count)

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server. It needs the `serve` extra."""

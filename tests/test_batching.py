@@ -1,0 +1,161 @@
+"""A reply is the same alone and among others, whatever is cached, drafted or preempted."""
+
+import copy
+
+import pytest
+import torch
+from tiny import FAMILIES, float_model, low_bit_model, random_ids
+
+import lowbit_llm
+from lowbit_llm.batching import scheduler as scheduling
+from lowbit_llm.batching.job import Job, Listener, plan_reply
+from lowbit_llm.batching.scheduler import Scheduler
+
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+SHARED = "A long preamble that several prompts have in common. " * 3
+PROMPTS = [SHARED * (i % 3) + "abc " * i + str(i) for i in range(16)]
+
+
+def alone(model, tokenizer, prompt, seed, **options):
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    torch.manual_seed(seed)
+    return model.generate(ids, lookahead=0, **options)[0, ids.shape[1] :].tolist()
+
+
+def many(model, tokenizer, prompts=PROMPTS, **options):
+    return lowbit_llm.generate_many(model, tokenizer, prompts, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return low_bit_model()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_seeded_replies_equal_those_of_generate(family, tokenizer):
+    model, options = low_bit_model(family), {"max_new_tokens": 20, **SAMPLING}
+    results = many(model, tokenizer, seed=range(16), **options)
+    for seed, (prompt, result) in enumerate(zip(PROMPTS, results, strict=True)):
+        assert result.token_ids == alone(model, tokenizer, prompt, seed, **options)
+    assert sum(result.cached_tokens >= len(SHARED) for result in results) >= 6
+
+
+def test_real_chats_equal_stream_chat(smol, smol_tokenizer):
+    questions = ["你好", "Name three colours.", "Count to twenty.", "Count to twenty, please."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    options = {"max_new_tokens": 24, "stop_strings": ["7"], **SAMPLING}
+    results = many(smol, smol_tokenizer, chats, seed=5, **options)
+    for question, result in zip(questions, results, strict=True):
+        torch.manual_seed(5)
+        assert result.text == smol.chat(smol_tokenizer, question, **options)[0]
+
+
+def test_drafts_in_a_batch(model, tokenizer, cheap_drafts):
+    plain = many(model, tokenizer, max_new_tokens=70, lookahead=0)
+    for assistant in (None, copy.deepcopy(model), low_bit_model(seed=4)):
+        results = many(model, tokenizer, max_new_tokens=70, assistant_model=assistant)
+        assert [r.token_ids for r in results] == [r.token_ids for r in plain]
+        assert sum(result.speculation.drafted for result in results) > 0
+
+
+@pytest.mark.parametrize("kind", ["unfused", "longrope", "recurrent"])
+def test_models_that_cannot_share_a_pass(kind, tokenizer):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32, "factor": 4.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 30, **factors}
+    if kind == "recurrent":
+        model = float_model("lfm2", layer_types=["conv", "full_attention"], head_dim=...)
+        model = lowbit_llm.optimize_model(model, tokenizer=tokenizer)
+    elif kind == "longrope":
+        model = low_bit_model(rope_parameters=rope)
+    else:
+        model = low_bit_model(options={"optimize_llm": False})
+    questions = ["Hi", "x" * 50, "Why?"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    texts = [result.text for result in many(model, tokenizer, chats, max_new_tokens=30)]
+    assert texts == [model.chat(tokenizer, each, max_new_tokens=30)[0] for each in questions]
+
+
+def submit(scheduler, model, length, seed=0, **options):
+    prompt = random_ids(length, seed=seed).tolist()
+    options = {"max_new_tokens": 100, "eos_token_id": [], **options}
+    decoding = plan_reply(model, prompt, options, [], scheduler.token_limit)
+    scheduler.submit(job := Job(prompt, decoding, seed, Listener(), str))
+    return job
+
+
+def finish(scheduler):
+    while scheduler.running or scheduler.waiting:
+        scheduler.step()
+        assert scheduler.used_tokens <= scheduler.pool.capacity + 64 * scheduler.running
+
+
+def test_a_small_budget_preempts_and_changes_nothing(model):
+    replies = []
+    for budget in (None, 1024 * 512):
+        scheduler = Scheduler(model, 8, budget, 48)
+        jobs = [submit(scheduler, model, 20, i, max_new_tokens=250, **SAMPLING) for i in range(6)]
+        finish(scheduler)
+        replies.append([job.tokens for job in jobs])
+    assert scheduler.preemptions > 0 and replies[0] == replies[1]
+    assert scheduler.pool.idle_tokens <= scheduler.pool.capacity == 512
+
+
+def test_a_long_prompt_does_not_stall_a_running_reply(model):
+    scheduler = Scheduler(model, 8, None, 48)
+    first = submit(scheduler, model, 5)
+    scheduler.step()
+    second = submit(scheduler, model, 480, seed=1)
+    for step in range(10):
+        assert not second.completion.token_ids
+        scheduler.step()
+        assert len(first.completion.token_ids) == step + 2
+    assert len(second.completion.token_ids) == 1
+
+
+def test_cancelling_frees_the_place_in_one_step(model):
+    scheduler = Scheduler(model, 1, None, 48)
+    running, waiting, last = (submit(scheduler, model, 5, seed) for seed in range(3))
+    scheduler.step()
+    running.is_cancelled = waiting.is_cancelled = True
+    scheduler.step()
+    assert running.completion.finish_reason == waiting.completion.finish_reason == "cancelled"
+    assert len(last.completion.token_ids) == 1
+
+
+@pytest.mark.parametrize("where", ["sampling", "layers"])
+def test_a_failing_reply_harms_no_other(model, monkeypatch, where):
+    def fail(*_):
+        raise MemoryError
+
+    def picky(model, pieces, real=scheduling.feed_together):
+        return fail() if any(len(p.tokens) == 7 for p in pieces) else real(model, pieces)
+
+    scheduler = Scheduler(model, 8, None, 48)
+    expected = submit(scheduler, model, 5)
+    finish(scheduler)
+    if where == "layers":
+        monkeypatch.setattr(scheduling, "feed_together", picky)
+    good = submit(scheduler, model, 5, lookahead=0)
+    bad = submit(scheduler, model, 7, 1, logits_processor=[fail] * (where == "sampling"))
+    finish(scheduler)
+    assert isinstance(bad.error, MemoryError) and good.tokens == expected.tokens
+
+
+def test_results_arrive_as_they_end_and_bad_input_is_named(model, tokenizer):
+    seen = {}
+    results = many(model, tokenizer, PROMPTS[:3], max_new_tokens=2, on_result=seen.__setitem__)
+    assert [seen[i] for i in range(3)] == results and results[0].finish_reason == "length"
+    assert many(model, tokenizer, []) == []
+    for prompts, options, message in [
+        (["a", ""], {}, "Prompt 1: The prompt is empty"),
+        (["a", 5], {}, "Prompt 1"),
+        (["a" * 20000], {}, "Prompt 0: The prompt has 20000 tokens"),
+        ("a", {}, "must be a list"),
+        (["a"], {"seed": [1, 2]}, "2 seeds"),
+        (["a"], {"num_beams": 2}, "need model.generate"),
+        (["a"], {"max_tokens": 2}, "not a generation option"),
+        (["a"], {"cache_budget": 10}, "too small"),
+        (["a"], {"max_streams": 0}, "max_streams"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            many(model, tokenizer, prompts, **options)
