@@ -1,45 +1,25 @@
 """Builds the native library: a plain shared object that links neither Python nor libtorch."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("lowbit_llm/kernels/csrc")
-
-# Each instruction set chooses its own target in its source. Contraction would change the bits.
-COMPILE_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-g0",
-    "-fopenmp",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fno-wrapv",
-    "-fvisibility=hidden",
-    "-Wno-psabi",
-]
+sys.path.insert(0, str(Path(__file__).parent))
+import native_build  # noqa: E402
 
 
 class BuildLibrary(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + ".so"
+        return os.path.join(*fullname.split(".")) + native_build.suffix(sys.platform)
 
     def build_extension(self, extension: Extension) -> None:
-        def compile_source(source: str) -> str:
-            return self.compiler.compile([source], self.build_temp, extra_postargs=COMPILE_FLAGS)[0]
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_source, extension.sources))
-        self.compiler.link_shared_object(
-            objects,
-            self.get_ext_fullpath(extension.name),
-            extra_postargs=["-fopenmp"],
-            target_lang="c++",
-        )
+        compiler = native_build.own_compiler(sys.platform, sysconfig.get_platform())
+        native_build.build(compiler, Path(self.get_ext_fullpath(extension.name)))
 
 
 class WheelForEveryPython(bdist_wheel):
@@ -47,9 +27,8 @@ class WheelForEveryPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
+sources = [source.relative_to(native_build.ROOT).as_posix() for source in native_build.SOURCES]
 setup(
-    ext_modules=[
-        Extension("lowbit_llm.kernels.liblowbit", sorted(map(str, SOURCES.rglob("*.cpp"))))
-    ],
+    ext_modules=[Extension("lowbit_llm.kernels.liblowbit", sources)],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForEveryPython},
 )

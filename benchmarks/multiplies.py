@@ -19,11 +19,11 @@ def main() -> None:
     weights = [
         module.parsed() for module in model.model.modules() if isinstance(module, LowBitLinear)
     ]
-    size = sum(weight.data.nbytes for weight, _ in weights)
-    elements = sum(weight.rows * weight.columns for weight, _ in weights)
+    size = sum(weight.data.nbytes for weight in weights)
+    elements = sum(weight.rows * weight.columns for weight in weights)
     print(f"{active_isa()}, {torch.get_num_threads()} threads")
     for tokens in map(int, sys.argv[2:] or (1, 2, 4, 8, 16, 256)):
-        inputs = {weight.columns: torch.randn(tokens, weight.columns) for weight, _ in weights}
+        inputs = {weight.columns: torch.randn(tokens, weight.columns) for weight in weights}
         best, bandwidth, peak = float("inf"), 0.0, 0.0
         for _ in range(3):
             bandwidth, peak = (
@@ -32,8 +32,8 @@ def main() -> None:
             )
             for _ in range(max(1, 10 // tokens)):
                 start = time.perf_counter()
-                for weight, struct in weights:
-                    matrix.linear(struct, inputs[weight.columns])
+                for weight in weights:
+                    matrix.linear(weight.struct, inputs[weight.columns])
                 best = min(best, time.perf_counter() - start)
         read, multiplied = size / best, tokens * elements / best
         print(

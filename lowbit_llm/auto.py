@@ -13,8 +13,8 @@ import transformers
 from .checkpoints.foreign import Foreign, Location, read_foreign, stored_quantization
 from .checkpoints.origin import Origin, hub_options
 from .model import CacheFormat, Optimize, check_options, equip
-from .quantize.config import METHOD, LowBitConfig, Quality
-from .quantize.request import Request, requesting
+from .quantize.config import METHOD, LowBitConfig, Quality, as_low_bit_config
+from .quantize.request import Placement, Request, requesting
 from .quantize.texts import Texts, read_texts
 
 
@@ -104,8 +104,8 @@ class _LowBitAuto:
             pretrained_model_name_or_path: A hub name, a folder or a GGUF file. A checkpoint that
                 another program quantized keeps its values; formats apply to its float weights.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
-            load_in_low_bit: "int3" to "int6", "sym_int4", "asym_int4", "nf4" or "sym_int8". It wins
-                over `load_in_4bit`. With neither, a float checkpoint loads in float.
+            load_in_low_bit: "int3" to "int6", "int8", "sym_int4", "asym_int4", "nf4" or "sym_int8".
+                It wins over `load_in_4bit`. With neither, a float model loads in float.
             optimize_model: True, the default for low-bit models, fuses the layers that can be.
                 False keeps transformers' forwards. "require" raises if a layer cannot be fused.
             modules_to_not_convert: Modules whose names contain one of these strings stay in float.
@@ -116,12 +116,18 @@ class _LowBitAuto:
             quality: "best" takes minutes and 2.5% more bytes, and loses less.
             layer_formats: Formats by part of a weight's name, which may have wildcards.
             memory_budget: The size of all weights, such as "5 GB". Formats are chosen to fill it.
-            **kwargs: As for transformers' `from_pretrained`.
+            **kwargs: As for transformers' `from_pretrained`. `quantization_config` may be a
+                LowBitConfig or a BitsAndBytesConfig.
         """
         source = pretrained_model_name_or_path
         stored = stored_quantization(source, **kwargs)
         is_ours = stored.get("quant_method") == METHOD
         format = "int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
+        asked = None
+        if format is None and (asked := as_low_bit_config(kwargs.get("quantization_config"))):
+            if modules_to_not_convert or layer_formats or memory_budget or quality != "default":
+                raise ValueError("With quantization_config, put the other settings into that too.")
+            format, kwargs["quantization_config"] = asked.format, None
         if format is None and is_ours:
             format = LowBitConfig.from_dict(stored).format
         load, tensors = super().from_pretrained, None  # type: ignore[misc]
@@ -147,7 +153,7 @@ class _LowBitAuto:
         if in_low_bits:
             if kwargs.get("quantization_config") is not None:
                 raise ValueError("Pass either a low-bit format or quantization_config, not both.")
-            config = LowBitConfig(
+            config = asked or LowBitConfig(
                 format, modules_to_not_convert, layer_formats, memory_budget, quality
             )
             if is_ours:
@@ -166,7 +172,10 @@ class _LowBitAuto:
                 tokenizer if tensors is None else foreign.tokenizer,
             )
             request = Request(
-                origin, None if calibration is None else read_texts(calibration), tensors
+                origin,
+                None if calibration is None else read_texts(calibration),
+                tensors,
+                Placement(None, kwargs.pop("max_memory", None), kwargs.pop("offload_folder", None)),
             )
         elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(

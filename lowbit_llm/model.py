@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +14,15 @@ from transformers.quantizers import register_quantizer
 
 from .chat.methods import ChatMethods
 from .checkpoints.origin import Origin
+from .checkpoints.plain_module import save_module
 from .checkpoints.save import save_checkpoint
+from .devices.probe import backend_of
 from .generation.generate import FastGeneration
 from .models.patch import fuse, unfuse
 from .nn.cache_argument import TakesOldCacheName
 from .nn.extend import extend
+from .nn.packed_module import HoldsPacked
+from .placement import place
 from .quantize.config import METHOD
 from .quantize.dequantize import unpack_in_place
 from .quantize.quantizer import LowBitQuantizer
@@ -26,6 +31,14 @@ from .report import explain
 
 Optimize = bool | Literal["require"]
 CacheFormat = Literal["float16", "int8"]
+
+
+def probe_devices(model: nn.Module) -> None:
+    """Finds each weight's back end now, so that no request is the first to try it."""
+    for module in model.modules():
+        if isinstance(module, HoldsPacked) and not next(module.parameters()).is_meta:
+            for weight in module.packed_weights().values():
+                backend_of(weight, require=getattr(model, "_lowbit_requires", False))
 
 
 class LowBitModel(nn.Module):
@@ -43,7 +56,13 @@ class LowBitModel(nn.Module):
             )
             return tensor.to(result.device)
 
-        return super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype, recurse)
+        probe_devices(self)
+        return self
+
+    def save_low_bit(self, save_directory: str | os.PathLike[str]) -> None:
+        """`lowbit_llm.optimize.load_low_bit` puts it back into a module of the same structure."""
+        save_module(self, Path(save_directory))
 
     # transformers refuses these two on quantized models.
     half = nn.Module.half
@@ -101,7 +120,10 @@ def equip(
         extend(model, ChatMethods, override=False)
     if optimize and origin is not None:
         fuse(model, int8_cache=kv_cache == "int8")
-    if optimize == "require":
+    model._lowbit_requires = optimize == "require"
+    probe_devices(model)
+    # Layers are fused on the CPU. Elsewhere, all that can be required is the best back end.
+    if optimize == "require" and all(parameter.is_cpu for parameter in model.parameters()):
         unfused = [layer for layer in explain(model).layers if not layer.fused]
         if unfused:
             raise ValueError(
@@ -121,6 +143,7 @@ class Quantizer(LowBitQuantizer):
             else find_tokenizer(origin)
         )
         self.finish_loading(model, tokenizer, documents)
+        place(model, replace(request.placement, device_map=self.device_map))
         equip(model, origin, optimize=True, kv_cache=None)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

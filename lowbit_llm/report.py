@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .kernels.library import active_isa
+from .kernels.threads import thread_count
 from .models import family_names
 from .models.decoder import FusedDecoder
 from .models.patch import find_decoders
@@ -120,7 +121,7 @@ def explain(model: nn.Module) -> Report:
     """Formats, bytes, and the path of each layer with its reason. Print it, or read its fields."""
     return Report(
         instruction_set=active_isa(),
-        threads=torch.get_num_threads(),
+        threads=thread_count(),
         kv_cache=getattr(model, "_lowbit_cache_format", None) or "transformers' own",
         nbytes=sum(parameter.nbytes for parameter in model.parameters()),
         weights=tuple(_report_weights(model)),

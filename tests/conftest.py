@@ -1,8 +1,14 @@
+# ruff: noqa: E402
+import os
 from pathlib import Path
+
+import torch
+
+# Read when Triton is imported, which transformers does.
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 
 import hypothesis
 import pytest
-import torch
 import transformers
 from tiny import SMOL, byte_tokenizer
 
@@ -23,9 +29,9 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--run-builds", action="store_true", help="also build and test with sanitizers and SIMDe"
-    )
+    add = parser.addoption
+    add("--run-builds", action="store_true", help="also with sanitizers, stand-ins and for Arm")
+    add("--run-cross-builds", action="store_true", help="also for Windows and macOS, with ziglang")
 
 
 @pytest.fixture(autouse=True)

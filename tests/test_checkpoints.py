@@ -69,7 +69,7 @@ def test_loading_maps_the_file(folder):
     from lowbit_llm.kernels.memory import is_file_backed
 
     model = AutoModelForCausalLM.load_low_bit(folder)
-    assert is_file_backed(model.lm_head.parsed()[0].data)
+    assert is_file_backed(model.lm_head.parsed().data)
 
 
 def test_a_new_process_on_another_instruction_set_gives_the_same_bits(smol_folder, tmp_path):

@@ -71,7 +71,7 @@ class Trio:
 
 
 def rounded_linear(module, inputs):
-    output = reference.linear(module.parsed()[0], inputs.flatten(0, -2)).unflatten(
+    output = reference.linear(module.parsed(), inputs.flatten(0, -2)).unflatten(
         0, inputs.shape[:-1]
     )
     return output if module.bias is None else output + module.bias

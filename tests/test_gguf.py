@@ -23,8 +23,8 @@ from lowbit_llm import AutoModelForCausalLM, cli, explain
 from lowbit_llm.checkpoints.gguf.blocks import matrix_of
 from lowbit_llm.checkpoints.gguf.container import GGUFFile
 from lowbit_llm.checkpoints.gguf.tokenizer import read_tokenizer
+from lowbit_llm.devices.operations import decode
 from lowbit_llm.formats.rounded import repack
-from lowbit_llm.nn.packed_module import decode
 
 Type = gguf.GGMLQuantizationType
 EXACT = [

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import relative_error
 
+from lowbit_llm.devices.operations import decode
 from lowbit_llm.formats import FORMATS, STORED_FORMATS, PackedWeight, reference
 from lowbit_llm.formats.panels import Fields, from_panels
 from lowbit_llm.formats.rounded import RoundedMatrix, repack
 from lowbit_llm.kernels import matrix as kernels
 from lowbit_llm.kernels.library import active_isa, supported_isas
 from lowbit_llm.kernels.structs import ScaleType
-from lowbit_llm.nn.packed_module import decode
 from lowbit_llm.nn.sources import RoundedSource
 from lowbit_llm.quantize.feedback import feedback_coefficients
 from lowbit_llm.quantize.rounding import choose_input_scale, pack

@@ -1,16 +1,17 @@
 """The kernels on CPUs that this one is not, and under sanitizers."""
 
+import json
 import os
 import platform
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+import native_build
 from lowbit_llm.formats import FORMATS, reference
 from lowbit_llm.kernels import library, structs
 from lowbit_llm.quantize.rounding import pack
@@ -21,7 +22,10 @@ KERNEL_TESTS = [
     "test_kernels_attention.py",
     "test_same_bits.py::test_tiny_models",
     "test_experts.py::test_the_kernel_matches_its_plain_twin_and_ignores_the_batch",
+    "test_adapters.py::test_the_fused_adapter_matches_peft_and_ignores_chunks",
 ]
+SOME_FAMILIES = "not tiny_models or llama or gemma2 or glm4 or qwen3"
+SERVER_SOURCE = str(TESTS / "native/serve_calls.cpp")
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates x86 CPUs")
 
@@ -54,36 +58,16 @@ def test_an_older_cpu_loads_the_library_and_multiplies(tmp_path, cpu, expected_i
     assert (tmp_path / "output").read_bytes() == reference.linear(weight, inputs).numpy().tobytes()
 
 
-@pytest.fixture
-def build(request, tmp_path):
-    if not request.config.getoption("--run-builds"):
-        pytest.skip("takes minutes; pass --run-builds")
+def needs(option, *programs):
+    return lambda test: pytest.mark.skipif(
+        f"not config.getoption('{option}')", reason=f"takes minutes; pass {option}"
+    )(pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")(test))
 
-    def build_with(*flags):
-        compiler = [
-            "g++",
-            "-std=c++17",
-            "-O1",
-            "-DLOWBIT_UNROLL=",
-            "-fPIC",
-            "-fopenmp",
-            "-ffp-contract=off",
-            "-w",
-            "-Wno-psabi",
-            *flags,
-        ]
-        sources = sorted((TESTS.parent / "lowbit_llm/kernels/csrc").rglob("*.cpp"))
-        objects = [tmp_path / f"{source.parent.name}-{source.stem}.o" for source in sources]
-        commands = [
-            [*compiler, "-c", source, "-o", out]
-            for source, out in zip(sources, objects, strict=True)
-        ]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(subprocess.check_call, commands))
-        subprocess.check_call([*compiler, "-shared", *objects, "-o", tmp_path / "liblowbit.so"])
-        return {"LOWBIT_LIBRARY": str(tmp_path / "liblowbit.so")}
 
-    return build_with
+def build(compiler, library, *flags):
+    """Without unrolling, it compiles several times faster."""
+    native_build.build(compiler, library, ("-O1", "-DLOWBIT_UNROLL=", "-w", *flags))
+    return str(library)
 
 
 def run_kernel_tests(environment, *arguments):
@@ -94,20 +78,72 @@ def run_kernel_tests(environment, *arguments):
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
 
 
-def test_under_address_and_undefined_behaviour_sanitizers(build):
-    environment = build("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+@needs("--run-builds")
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    run_kernel_tests(environment, "-k", "not tiny_models or llama or gemma2 or glm4 or qwen3")
+    environment = {
+        "LOWBIT_LIBRARY": build(["g++"], tmp_path / "liblowbit.so", *flags),
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    run_kernel_tests(environment, "-k", SOME_FAMILIES)
 
 
+@needs("--run-builds")
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
 @pytest.mark.skipif("avx2" not in library.supported_isas(), reason="the stand-ins use AVX2")
-def test_vnni_kernels_with_stand_ins_for_their_instructions(build):
-    environment = build(
-        "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
+def test_vnni_and_amx_with_stand_ins_for_their_instructions(tmp_path):
+    flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
+    environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "liblowbit.so", *flags)}
+    lacking = {"amx", "avx512_vnni", "avx_vnni"} - set(library.supported_isas()) or {"amx"}
+    run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and ({SOME_FAMILIES})")
+    refused = subprocess.run(
+        [sys.executable, "-m", "lowbit_llm", "info"],
+        env=os.environ | environment | {"LOWBIT_EMULATE_REFUSAL": "1"},
+        capture_output=True,
+        text=True,
     )
-    run_kernel_tests(environment, "-k", "vnni")
+    assert "Instruction set: avx512_vnni" in refused.stdout
+    assert refused.stderr.count("refused amx") == 1
+
+
+def run_remotely(command, *arguments, **environment):
+    environment |= {"REMOTE_LIBRARY": json.dumps(command), "PYTHONPATH": str(TESTS)}
+    run_kernel_tests(environment, "-p", "remote_library", *arguments)
+
+
+@needs("--run-builds", "aarch64-linux-gnu-g++", "qemu-aarch64")
+def test_arm_with_and_without_each_extension(tmp_path):
+    """Built without OpenMP, so that it also tests the thread pool of Windows and macOS."""
+    compiler, server = "aarch64-linux-gnu-g++", str(tmp_path / "serve_calls")
+    program = [server, build([compiler], tmp_path / "liblowbit.so")]
+    subprocess.check_call([compiler, "-O1", SERVER_SOURCE, "-o", server])
+    qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+    for cpu, found, tested in [
+        ("cortex-a72", "neon portable", "neon and not dotprod"),
+        ("neoverse-n1", "neon_dotprod neon portable", "dotprod"),
+        ("max", "neon_i8mm neon_dotprod neon portable", "i8mm"),
+    ]:
+        assert subprocess.check_output([*qemu, cpu, *program], input="", text=True).strip() == found
+        run_remotely([*qemu, cpu, *program], "-k", f"{tested} and (not tiny_models or gemma2)")
+
+
+@needs("--run-cross-builds", "wine")
+def test_the_windows_library_under_wine(tmp_path):
+    compiler, server = native_build.own_compiler("win32", "win-amd64"), str(tmp_path / "serve.exe")
+    native_build.build(compiler, tmp_path / "liblowbit.dll")
+    subprocess.check_call([*compiler, "-O1", "-w", SERVER_SOURCE, "-o", server])
+    wine = {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all"}
+    command = ["wine", server, f"Z:{tmp_path / 'liblowbit.dll'}"]
+    run_remotely(command, "-k", "not tiny_models or gemma2", **wine)
+
+
+@needs("--run-cross-builds")
+@pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-macos"])
+def test_the_macos_library_builds(tmp_path, target):
+    built = Path(build(native_build.zig(target), tmp_path / "liblowbit.dylib")).read_bytes()
+    assert built.startswith(b"\xcf\xfa\xed\xfe") and b"_lowbit_run_layers" in built

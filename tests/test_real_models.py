@@ -72,6 +72,11 @@ def test_whisper(tmp_path):
     features = processor(audio.flatten().numpy(), sampling_rate=16000, return_tensors="pt")
     outputs = [model.generate(**features, language="en", max_new_tokens=12) for model in models]
     assert torch.equal(*outputs) and "how are you today" in processor.decode(outputs[0][0]).lower()
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    for model in models:
+        listen = transformers.pipeline("automatic-speech-recognition", model, device="cpu", **parts)
+        heard = listen(audio.flatten().numpy(), generate_kwargs={"language": "en", "num_beams": 1})
+        assert "how are you today" in heard["text"].lower()
 
 
 def test_minilm(tmp_path):

@@ -97,7 +97,7 @@ def test_a_stale_table_that_only_generate_uses(monkeypatch):
 
 def test_a_corrupt_weight_block():
     model = low_bit_model()
-    model.model.layers[1].mlp.up_proj.parsed()[0].panels[2, 600:640] = 0
+    model.model.layers[1].mlp.up_proj.parsed().panels[2, 600:640] = 0
     first = failures(model)["weights"]
     assert first.layer == "model.layers.1.mlp.up_proj" and "rows 32 to 47" in first.detail
 
@@ -150,7 +150,7 @@ def test_the_command_measures_writes_and_fails(tmp_path, tokenizer, capsys, monk
     assert "data:image/png" in page and "&lt;float&gt;" in page
 
     model = low_bit_model()
-    model.lm_head.parsed()[0].panels[0, 99] += 1
+    model.lm_head.parsed().panels[0, 99] += 1
     model.save_low_bit(tmp_path / "damaged")
     assert cli.main(["verify", str(tmp_path / "damaged"), "--long-tokens", "128"]) == 3
     assert "lm_head: a block in rows 0 to 15" in capsys.readouterr().out

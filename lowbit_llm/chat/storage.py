@@ -58,7 +58,7 @@ def save_chat(path: Path, state: dict[str, Any], model: Any, cache: ChatCache | 
         with tempfile.TemporaryDirectory(prefix=".lowbit-writing-", dir=path.parent) as staging:
             staged = Path(staging, "chat")
             save_file(tensors, staged, metadata)
-            with staged.open("rb") as file:
+            with staged.open("rb+") as file:
                 os.fsync(file.fileno())
             os.replace(staged, path)
     except (OSError, SafetensorError) as error:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,25 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from ..kernels.memory import cache_in_huge_pages
+from ..nn.extend import Transient
 from .atomic import replacing_files
 from .origin import Origin
 from .predictor import save_predictor
 
 _SHARD_SIZE = "5GB"
+_LOCKS_MAPPED_FILES = sys.platform == "win32"
+
+
+def _leave_files(model: Any) -> None:
+    """Copies the tensors into memory, and lets go of everything that points to the old ones."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
+        vars(tensor).pop("_lowbit_memo", None)
+    for module in model.modules():
+        for kept in vars(module).values():
+            if isinstance(kept, Transient):
+                kept.value = None
 
 
 def _save_preprocessors(origin: Origin, folder: Path) -> None:
@@ -46,6 +61,8 @@ def save_checkpoint(
     )
     if getattr(model, "_hf_peft_config_loaded", False):
         old_weights = "(?!)"  # only the adapter is written
+    if _LOCKS_MAPPED_FILES and Path(origin.name).resolve() == folder.resolve():
+        _leave_files(model)
     try:
         with replacing_files(folder, re.compile(old_weights)) as staging:
             save_pretrained(staging, **options)
@@ -61,3 +78,5 @@ def save_checkpoint(
             f"{model.get_memory_footprint() / 1e9:.1f} GB of disk space and {free} is free. Free "
             "some space or choose another folder; an earlier save there is unchanged."
         ) from error
+    for file in folder.glob("model*.safetensors"):
+        cache_in_huge_pages(file, is_cached=True)

@@ -1,6 +1,7 @@
 """The `lowbit-llm` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from .. import __version__
+from ..kernels.threads import thread_count
 from . import bench, chat, convert, generate, info, serve, verify
 from .terminal import printable
 
@@ -35,8 +37,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if arguments.threads is not None:
-        torch.set_num_threads(arguments.threads)
+    torch.set_num_threads(arguments.threads or thread_count())
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A console that is not UTF-8 cannot show every character that a model writes.
+            stream.reconfigure(errors="backslashreplace")
     try:
         return _COMMANDS[arguments.command].run(arguments) or 0
     except KeyboardInterrupt:

@@ -29,7 +29,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False)
         help="a hub name, a folder, a GGUF file, or OWNER/REPOSITORY/FILE.gguf",
     )
     parser.add_argument("--format", choices=FORMATS, help="for a float checkpoint (default: int4)")
-    parser.add_argument("--threads", type=at_least(1), help="default: torch's")
+    parser.add_argument("--threads", type=at_least(1), help="default: the usable cores")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
     )

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         from ..serve.app import Settings, create_app
     except ImportError as error:
-        raise ImportError(f"{error}. Install the server: pip install 'lowbit_llm[serve]'") from None
+        raise ImportError(f"{error}. In the checkout, run: pip install '.[serve]'") from None
     if arguments.api_key == "":
         raise ValueError("The API key is empty. Give one, or leave it unset.")
     settings = Settings(

@@ -3,9 +3,11 @@
 Being a single integer tensor, it is tied, saved and mapped like any weight, and no cast rounds it.
 """
 
-import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from struct import Struct
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +20,8 @@ from .table import STORED_FORMATS, Format
 
 VERSION = 1
 _MAGIC = b"LBIT"
-_DESCRIPTION = struct.Struct("<4sI16sQQI")  # magic, version, format, rows, columns, has an order
-_CHECKSUMS = struct.Struct("<IQQ")  # of the input scales and order; of the panels, twice
+_DESCRIPTION = Struct("<4sI16sQQI")  # magic, version, format, rows, columns, has an order
+_CHECKSUMS = Struct("<IQQ")  # of the input scales and order; of the panels, twice
 _HEADER_BYTES = _DESCRIPTION.size + _CHECKSUMS.size
 
 
@@ -34,6 +36,16 @@ def packed_shape(format: Format, rows: int, columns: int, ordered: bool = False)
     return rows, -(-(_HEADER_BYTES + sum(_section_bytes(format, rows, columns, ordered))) // rows)
 
 
+class _Memo:
+    """A tensor's parsed form, which a pickle of the tensor leaves behind."""
+
+    identity: Any = None
+    weight: "PackedWeight"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memo, ()
+
+
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
     data: torch.Tensor
@@ -43,6 +55,27 @@ class PackedWeight:
     # int32 [columns]: the input that each stored column multiplies. Kernels index with it, so this
     # is a checked copy.
     input_order: torch.Tensor | None = None
+    # For a run of another weight's rows.
+    whole: "PackedWeight | None" = None
+    first_row: int = 0
+    # What back ends keep about this weight.
+    derived: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "PackedWeight":
+        """`parse`, remembered until the tensor moves or is written to."""
+        memo = vars(tensor).get("_lowbit_memo") or vars(tensor).setdefault("_lowbit_memo", _Memo())
+        identity = tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+        if memo.identity != identity:
+            memo.weight, memo.identity = cls.parse(tensor), identity
+        return memo.weight  # type: ignore[no-any-return]
+
+    def part(self, first_row: int, rows: int) -> "PackedWeight":
+        """`first_row` starts a panel."""
+        if first_row % PANEL_ROWS or not 0 <= first_row < first_row + rows <= self.rows:
+            raise ValueError(f"{rows} rows from {first_row} are not panels of {self.rows} rows")
+        start, whole = self.first_row + first_row, self.whole or self
+        return replace(self, rows=rows, whole=whole, first_row=start, derived={})
 
     @classmethod
     def allocate(
@@ -72,13 +105,16 @@ class PackedWeight:
     @classmethod
     def parse(cls, data: torch.Tensor) -> "PackedWeight":
         """Raises ValueError unless the kernels can safely read all of `data`."""
-        if not data.is_cpu:
-            raise ValueError(f"it is on {data.device}, and low-bit layers run on the CPU")
-        is_bytes = data.dtype == torch.int8 and data.is_contiguous() and has_own_memory(data)
-        if not is_bytes or data.numel() < _HEADER_BYTES:
+        is_bytes = data.dtype == torch.int8 and data.is_contiguous() and not data.is_meta
+        if (
+            not is_bytes
+            or (data.is_cpu and not has_own_memory(data))
+            or data.numel() < _HEADER_BYTES
+        ):
             raise ValueError("it is not a packed weight")
         data = data.detach()
-        magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(data.numpy().data)
+        header = data.view(-1)[:_HEADER_BYTES].cpu().numpy().data
+        magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(header)
         if magic != _MAGIC or ordered > 1:
             raise ValueError("its header is damaged")
         name = name.rstrip(b"\0").decode(errors="replace")
@@ -93,7 +129,7 @@ class PackedWeight:
         if ordered:
             start = _HEADER_BYTES + _section_bytes(format, rows, columns, False)[0]
             order = data.view(-1)[start:][: 4 * columns].clone().view(torch.int32)
-            if not torch.equal(order.sort().values, torch.arange(columns, dtype=torch.int32)):
+            if not order.cpu().sort().values.equal(torch.arange(columns, dtype=torch.int32)):
                 raise ValueError("its order of inputs is damaged")
         # Kernels read the input scales as floats, and a mapped file need not align them.
         return cls(data.clone() if data.data_ptr() % 4 else data, format, rows, columns, order)
@@ -104,9 +140,12 @@ class PackedWeight:
 
     @property
     def _panels_at(self) -> int:
-        return _HEADER_BYTES + 4 * self.groups * GROUP_SIZE * (1 + (self.input_order is not None))
+        ordered = self.input_order is not None
+        return _HEADER_BYTES + sum(
+            _section_bytes(self.format, self.first_row, self.columns, ordered)
+        )
 
-    @property
+    @cached_property
     def input_scale(self) -> torch.Tensor:
         """float32 [columns, padded to a whole group]."""
         size = 4 * self.groups * GROUP_SIZE
@@ -148,6 +187,8 @@ class PackedWeight:
 
     def to_struct(self, bias: torch.Tensor | None = None) -> structs.Matrix:
         """Valid while this weight and the bias are alive."""
+        if not self.data.is_cpu:
+            raise ValueError(f"it is on {self.data.device}")
         start = self.data.data_ptr()
         return structs.Matrix(
             self.format.to_struct(),
@@ -158,3 +199,7 @@ class PackedWeight:
             start + self._panels_at,
             None if bias is None else float_pointer(bias, self.rows),
         )
+
+    @cached_property
+    def struct(self) -> structs.Matrix:
+        return self.to_struct()

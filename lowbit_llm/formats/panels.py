@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ..kernels.structs import GROUP_SIZE, GROUPS_PER_FACTOR, PANEL_ROWS, Minimum, ScaleType
+from .packed import PackedWeight
 from .table import Format
 
 _SCALE_DTYPES = {
@@ -28,7 +29,7 @@ class Fields(NamedTuple):
         """Each float32 [rows, parts of all groups]."""
         values = self.scales.float()
         if format.scale_type == ScaleType.EXPONENT:
-            values = (2 ** values.double()).float()
+            values = torch.exp2(values)
         if self.factors is not None:
             factors = self.factors.float().repeat_interleave(GROUPS_PER_FACTOR * format.parts, 1)
             values = values * factors[:, : values.shape[1]]
@@ -40,7 +41,8 @@ class Fields(NamedTuple):
     def values(self, format: Format) -> torch.Tensor:
         """float32, in the shape of `codes`."""
         size, columns = GROUP_SIZE // format.parts, self.codes.shape[1]
-        levels = torch.tensor(format.levels, dtype=torch.float32)[self.codes.int()]
+        levels = torch.tensor(format.levels, dtype=torch.float32, device=self.codes.device)
+        levels = levels[self.codes.int()]
         levels = F.pad(levels, (0, -columns % size)).unflatten(1, (-1, size))
         scales, minimums = (
             each[:, : levels.shape[1], None] for each in self.scales_and_minimums(format)
@@ -135,3 +137,20 @@ def from_panels(format: Format, panels: torch.Tensor, groups: int) -> Fields:
     lines = blocks[..., format.header_bytes :].unflatten(2, (steps, -1, PANEL_ROWS, 4))
     quads = torch.stack(_quads_of(list(lines.unbind(3)), format.bits), dim=3)
     return Fields(quads.permute(0, 4, 1, 2, 3, 5).flatten(2).flatten(0, 1), scales, factors)
+
+
+def random_weight(format: Format, rows: int, columns: int, ordered: bool = False) -> PackedWeight:
+    """The same on every call, for probing a device."""
+    generator, groups = torch.Generator().manual_seed(0), -(-columns // GROUP_SIZE)
+
+    def draw(lowest: int, above: int, *shape: int) -> torch.Tensor:
+        return torch.randint(lowest, above, shape, generator=generator)
+
+    codes = draw(0, len(format.levels), rows, columns).to(torch.uint8)
+    scales = draw(-4, 5, rows, groups * format.parts, format.fields)
+    factors = draw(1, 9, rows, -(-groups // GROUPS_PER_FACTOR), format.fields).half() / 8
+    order = torch.randperm(columns, generator=generator) if ordered else None
+    weight = PackedWeight.allocate(format, rows, draw(4, 9, columns) / 8, order)
+    fields = Fields(codes, scales, factors if format.factor_bytes else None)
+    weight.panels.copy_(to_panels(format, fields))
+    return weight.seal()

@@ -24,12 +24,17 @@ def _in_input_order(weight: PackedWeight, values: torch.Tensor) -> torch.Tensor:
     return values if weight.input_order is None else values[..., weight.input_order.argsort()]
 
 
+def as_float_weights(weight: PackedWeight, values: torch.Tensor) -> torch.Tensor:
+    """From rows of stored values, [n, padded columns], to [n, columns]."""
+    if weight.format.rotated:
+        values = rotate(values.unflatten(1, (-1, GROUP_SIZE))).flatten(1)
+    return _in_input_order(weight, values * weight.input_scale)
+
+
 def decode(weight: PackedWeight) -> torch.Tensor:
     """The float32 matrix [rows, columns] that the packed weight stands for."""
     values = from_panels(weight.format, weight.panels, weight.groups).values(weight.format)
-    if weight.format.rotated:
-        values = rotate(values.unflatten(1, (-1, GROUP_SIZE))).flatten(1)
-    return _in_input_order(weight, values[: weight.rows] * weight.input_scale)
+    return as_float_weights(weight, values[: weight.rows])
 
 
 def round_inputs(weight: PackedWeight, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

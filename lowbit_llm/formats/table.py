@@ -104,6 +104,7 @@ FORMATS = {
         _rotated("int3", _GAUSSIAN_3, 0.92, 1.4),
         _rotated("int5", _signed(5), 0.92, 1.08),
         _rotated("int6", _signed(6), 0.92, 1.02),
+        _rotated("int8", _signed(8), 0.96, 1.0),
         Format("sym_int4", 4, _signed(4), (-8,)),
         Format("asym_int4", 4, _unsigned(4), (15,), Minimum.PLAIN),
         Format("nf4", 4, _NF4, (127,)),

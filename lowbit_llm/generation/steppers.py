@@ -44,7 +44,7 @@ def use_pages(model: Any, cache: Any) -> None:
     if format is None or not is_plain_dynamic(cache):
         return
     decoder = model.get_decoder()
-    if isinstance(decoder, FusedDecoder) and decoder.fusion_plan().page_shape.is_supported:
+    if isinstance(decoder, FusedDecoder) and decoder.fusion_plan().uses_pages:
         adopt(cache, decoder.fusion_plan().page_shape)
     elif (
         model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"

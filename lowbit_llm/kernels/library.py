@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import os
+import sys
+import warnings
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 
 from . import structs
 from .memory import with_huge_pages
+from .threads import thread_count
 
 _MATRIX, _ATTENTION = POINTER(structs.Matrix), POINTER(structs.Attention)
 _SEQUENCES = POINTER(structs.Sequence)
@@ -21,6 +24,7 @@ _SEQUENCES = POINTER(structs.Sequence)
 _SIGNATURES: dict[str, list[Any]] = {
     "lowbit_quantize": [_MATRIX, POINTER(structs.Rounding), c_void_p, c_int64, c_int64],
     "lowbit_decode_rows": [_MATRIX, c_void_p, c_int64, c_void_p],
+    "lowbit_decode_transposed": [_MATRIX, c_void_p],
     "lowbit_linear": [_MATRIX, c_void_p, c_int64, c_void_p],
     "lowbit_float_linear": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p],
     "lowbit_rms_norm": [POINTER(structs.Norm), c_int64, c_void_p, c_int64, c_void_p],
@@ -41,7 +45,8 @@ class NotFiniteError(ValueError):
 
 def library_path() -> Path:
     """LOWBIT_LIBRARY names another build, such as one with sanitizers."""
-    return Path(os.environ.get("LOWBIT_LIBRARY") or Path(__file__).with_name("liblowbit.so"))
+    name = "liblowbit" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+    return Path(os.environ.get("LOWBIT_LIBRARY") or Path(__file__).with_name(name))
 
 
 @cache
@@ -51,9 +56,9 @@ def _library() -> ctypes.CDLL:
     except OSError as error:
         raise ImportError(
             f"lowbit_llm's native library did not load ({error}). "
-            "Build it with `pip install .` in the checkout, which needs GCC 11 or later."
+            "Build it with `pip install .` in the checkout, which needs GCC 11 or Clang 14."
         ) from error
-    library.lowbit_isa_name.restype = c_char_p
+    library.lowbit_isa_name.restype = library.lowbit_refused_isa.restype = c_char_p
     for name, arguments in _SIGNATURES.items():
         getattr(library, name).argtypes = [c_int, c_int, *arguments]
     return library
@@ -62,6 +67,12 @@ def _library() -> ctypes.CDLL:
 @cache
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that this CPU runs, fastest first."""
+    if refused := _library().lowbit_refused_isa():
+        warnings.warn(
+            f"The operating system refused {refused.decode()}, so prompts are read more slowly. "
+            "It needs Linux 5.16 or later, and a sandbox that allows arch_prctl.",
+            stacklevel=2,
+        )
     names = map(_library().lowbit_isa_name, itertools.count())
     return tuple(name.decode() for name in itertools.takewhile(bool, names))
 
@@ -81,7 +92,12 @@ def active_isa() -> str:
 def call(name: str, *arguments: Any) -> None:
     """Runs a kernel on torch's threads. Other Python threads run meanwhile."""
     isa = supported_isas().index(active_isa())
-    status = getattr(_library(), name)(isa, torch.get_num_threads(), *arguments)
+    run = getattr(_library(), name)
+    if torch.autograd.profiler._is_profiler_enabled:
+        with torch.profiler.record_function(name.replace("lowbit_", "lowbit_llm::")):
+            status = run(isa, thread_count(), *arguments)
+    else:
+        status = run(isa, thread_count(), *arguments)
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"{name} ran out of working memory. Free some, or use a smaller batch.")
     if status == _NOT_FINITE:

@@ -53,6 +53,13 @@ def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
     return output
 
 
+def decode_transposed(matrix: structs.Matrix) -> torch.Tensor:
+    """All float values, as [columns, rows]. It is several times quicker than by rows."""
+    output = empty_floats(matrix.columns, matrix.rows)
+    call("lowbit_decode_transposed", matrix, output.data_ptr())
+    return output
+
+
 def _rows_of(inputs: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     """`inputs` as dense float32, and how many rows it has."""
     if inputs.shape[-1:] != (width,):

@@ -2,14 +2,19 @@
 
 import ctypes
 import mmap
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
-_LIBC = ctypes.CDLL(None)
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _WORTH_RELEASING = 1 << 14
+_WINDOW = 1 << 25
+_POPULATE_READ, _COLLAPSE = 22, 25  # madvise, since Linux 5.14 and 6.1
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
@@ -32,15 +37,32 @@ def allocate_bytes(count: int) -> torch.Tensor:
     return with_huge_pages(torch.empty(count, dtype=torch.int8, device="cpu"))
 
 
-def is_file_backed(tensor: torch.Tensor) -> bool:
-    if sys.platform != "linux":
-        return False
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
+def _mapped_files() -> Iterator[range]:
+    """Their addresses."""
+    lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
+    for line in lines:
         span, _, _, _, inode = line.split()[:5]
-        start, end = (int(address, 16) for address in span.split(b"-"))
-        if start <= tensor.data_ptr() < end:
-            return inode != b"0" and tensor.data_ptr() + tensor.nbytes <= end
-    return False
+        if inode != b"0":
+            yield range(*(int(address, 16) for address in span.split(b"-")))
+
+
+def is_file_backed(tensor: torch.Tensor) -> bool:
+    first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
+    return any(first in file and last in file for file in _mapped_files())
+
+
+def cache_in_huge_pages(file: str | Path, is_cached: bool) -> None:
+    """Brings a file into the page cache as huge pages, which any later mapping of it then gets.
+
+    Decoding from those is 5 to 10% faster. What is cached already has to be copied for that.
+    """
+    size = os.path.getsize(file) if sys.platform == "linux" else 0
+    with suppress(OSError), open(file, "rb") as opened:
+        for start in range(0, size - _WINDOW // 16, _WINDOW):
+            length = min(_WINDOW, size - start)
+            with mmap.mmap(opened.fileno(), length, prot=mmap.PROT_READ, offset=start) as window:
+                window.madvise(mmap.MADV_HUGEPAGE)
+                window.madvise(_COLLAPSE if is_cached else _POPULATE_READ)
 
 
 def evict(tensor: torch.Tensor) -> None:

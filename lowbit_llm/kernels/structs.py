@@ -8,6 +8,7 @@ GROUPS_PER_FACTOR = 4
 PANEL_ROWS = 16
 PAGE_TOKENS = 64
 MAX_HEAD_SIZE = 256
+MAX_ADAPTER_RANK = 256
 
 
 class ScaleType(IntEnum):
@@ -34,6 +35,10 @@ class Format(Structure):
     ]
 
 
+class Adapter(Structure):
+    _fields_ = [("down", c_void_p), ("up", c_void_p), ("rank", c_int32), ("scale", c_float)]
+
+
 class Matrix(Structure):
     _fields_ = [
         ("format", Format),
@@ -43,6 +48,7 @@ class Matrix(Structure):
         ("input_order", c_void_p),
         ("panels", c_void_p),
         ("bias", c_void_p),
+        ("adapter", Adapter),
     ]
 
 

@@ -107,6 +107,7 @@ class FusedDecoder(nn.Module):
             return "gradient checkpointing is on"
         return None
 
+    @torch.compiler.disable
     def forward(
         self,
         input_ids: torch.Tensor | None = None,
@@ -135,7 +136,7 @@ class FusedDecoder(nn.Module):
         keeps_cache = cache is not None or use_cache
         pages = DynamicCache() if cache is None else cache
         problem, call = self.settings_problem(kwargs), None
-        if not plan.page_shape.is_supported or (store := adopt(pages, plan.page_shape)) is None:
+        if not plan.uses_pages or (store := adopt(pages, plan.page_shape)) is None:
             problem = problem or f"the cache is a {type(pages).__name__} of float tensors"
             pages = cache
         else:
@@ -160,7 +161,7 @@ class FusedDecoder(nn.Module):
             problem = problem or "the input needs gradients"
 
         reasons = [reason or problem for reason in plan.reasons_now()]
-        self._report(reasons)
+        self._report(reasons, is_expected=not plan.is_on_cpu)
         fused = {id(plan.layers[i]): i for i, reason in enumerate(reasons) if reason is None}
         wants_states = kwargs.get("output_hidden_states", self.config.output_hidden_states)
         if plan.whole_stack and not (any(reasons) or wants_states or plan.layers_have_hooks()):
@@ -189,9 +190,9 @@ class FusedDecoder(nn.Module):
             **kwargs,
         )
 
-    def _report(self, reasons: list[str | None]) -> None:
+    def _report(self, reasons: list[str | None], is_expected: bool) -> None:
         self._lowbit_last_reasons.value = reasons
-        for reason in set(reasons) - {None}:
+        for reason in () if is_expected else set(reasons) - {None}:
             logger.warning_once(
                 f"A layer runs transformers' own forward, slower than the fused one, because "
                 f"{reason}. lowbit_llm.explain(model) shows each layer's path."

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from ..devices.probe import NATIVE, backend_of
 from ..kernels import structs
+from ..kernels.adapters import describe_adapter
 from ..kernels.attention import describe_attention
 from ..kernels.layers import check_layer
 from ..kernels.library import float_pointer
@@ -14,6 +16,7 @@ from ..nn.experts import LowBitExperts
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitLinear
 from ..nn.same_bits import norm_epsilon
+from .adapters import is_lora, lora_factors
 from .family import Family
 
 
@@ -40,12 +43,20 @@ def describe_layer(
             raise ValueError(f"it has no {path}") from None
 
     def matrix(path: str) -> structs.Matrix:
-        linear = part(path)
+        linear, factors = part(path), None
+        if is_lora(linear):
+            linear, factors = linear.base_layer, lora_factors(linear)
         if not isinstance(linear, LowBitLinear):
             raise ValueError(f"its {path} is not low-bit")
-        weight, bias = linear.parsed()[0], linear._parameters["bias"]
+        weight, bias = linear.parsed(), linear._parameters["bias"]
+        if backend_of(weight) is not NATIVE:
+            raise ValueError(f"its {path} runs on the {backend_of(weight).name} back end")
         tensors.extend([weight] if bias is None else [weight, bias.detach()])
-        return weight.to_struct(bias)
+        described = weight.to_struct(bias)
+        if factors is not None:
+            described.adapter, pointed_to = describe_adapter(described, *factors)
+            tensors.extend(pointed_to)
+        return described
 
     def norm(path: str | None, width: int) -> structs.Norm:
         if path is None:
@@ -74,8 +85,11 @@ def describe_layer(
         return {"router": structs.Router(pointer, family.renormalizes(router)), "experts": experts}
 
     for path, module in layer.named_modules():
-        if not is_stock(module) or "forward" in vars(module):
+        is_adapted = is_lora(module) and path in family.projections
+        if not (is_stock(module) or is_adapted) or "forward" in vars(module):
             raise ValueError(f"its {path or 'forward'} has been replaced or wrapped")
+    if elsewhere := [tensor.device for tensor in layer.parameters() if not tensor.is_cpu]:
+        raise ValueError(f"it is on {elsewhere[0]}")
     attention, hidden_size = part("self_attn"), config.hidden_size
     if not attention.is_causal:
         raise ValueError("its attention is not causal")

@@ -57,3 +57,7 @@ class Family:
     attention_soft_cap: str | None = None
     logit_soft_cap: str | None = None
     dropouts: tuple[str, ...] = ("attention_dropout",)
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return *self.qkv, self.attention_output, *self.gate_up, self.down

@@ -10,6 +10,7 @@ from torch.nn.modules import module as torch_module
 
 from ..kernels.layers import LayerStack, layer_sizes
 from ..kernels.pages import PageShape
+from .adapters import AdapterWatch
 from .describe import describe_layer
 from .family import Family
 
@@ -39,6 +40,11 @@ class _Watch:
             slots += [(module._parameters, name) for name in module._parameters]
         self._owners, self._names = zip(*slots, strict=True)
         self._values = list(map(dict.get, self._owners, self._names))
+        # A loaded adapter adds children.
+        self._children = [
+            each._modules for each in root.modules() if isinstance(each, nn.ModuleDict)
+        ]
+        self._counts = list(map(len, self._children))
         self._tensors = list(root.parameters())
         self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
         # Loading other bytes into a packed weight can change its format.
@@ -48,6 +54,7 @@ class _Watch:
     def is_unchanged(self) -> bool:
         return (
             all(map(operator.is_, map(dict.get, self._owners, self._names), self._values))
+            and list(map(len, self._children)) == self._counts
             and list(map(torch.Tensor.data_ptr, self._tensors)) == self._pointers
             and list(map(_version_of, self._packed)) == self._versions
         )
@@ -59,12 +66,14 @@ _version_of = operator.attrgetter("_version")
 class DecoderPlan:
     def __init__(self, layers: nn.ModuleList, config: Any, family: Family, int8: bool) -> None:
         self._source, self._source_length = layers, len(layers)
-        self._watch = _Watch(layers)
+        self._watch, self._adapters = _Watch(layers), AdapterWatch(layers)
         self.layers = list(layers)[: config.num_hidden_layers]
         self._configured_layers = config.num_hidden_layers
         head_size = getattr(config, "head_dim", None)
         head_size = head_size or config.hidden_size // config.num_attention_heads
         self.page_shape = PageShape(len(self.layers), config.num_key_value_heads, head_size, int8)
+        self.is_on_cpu = all(tensor.is_cpu for tensor in layers.parameters())
+        self.uses_pages = self.is_on_cpu and self.page_shape.is_supported
 
         self.stacks: list[LayerStack | None] = []  # one layer each
         self.reasons: list[str | None] = []
@@ -99,6 +108,7 @@ class DecoderPlan:
             and len(layers) == self._source_length
             and config.num_hidden_layers == self._configured_layers
             and self._watch.is_unchanged()
+            and self._adapters.is_unchanged()
         )
 
     def reasons_now(self) -> list[str | None]:

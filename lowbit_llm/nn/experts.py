@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..devices import operations
+from ..devices.probe import NATIVE, backend_of
 from ..formats import PackedWeight
-from ..kernels import matrix as kernels
 from ..kernels import structs
 from ..kernels.experts import check_experts, padded_rows, run_experts
 from .activations import native_activation
@@ -62,18 +63,6 @@ class _Parsed:
     biases: dict[str, torch.Tensor | None]  # [experts, outputs], with gate before up
 
 
-class _InputGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: torch.Tensor, module: Any, name: str, expert: int) -> Any:
-        context.place = module, name, expert
-        return kernels.linear(module.expert_matrix(name, expert), inputs)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        module, name, expert = context.place
-        return gradient @ module.expert_values(name, expert), None, None, None
-
-
 class LowBitExperts(HoldsPacked):
     has_gate: bool
     is_transposed: bool
@@ -87,7 +76,7 @@ class LowBitExperts(HoldsPacked):
         if known is None or known.identity != identity:
             known = _Parsed(identity, {}, {})
             for name, (count, rows, columns) in self._lowbit_shapes.items():
-                weight = known.weights[name] = PackedWeight.parse(self.get_parameter(name))
+                weight = known.weights[name] = PackedWeight.of(self.get_parameter(name))
                 if (weight.rows, weight.columns) != (
                     count * padded_rows(rows) if count > 1 else rows,
                     columns,
@@ -112,20 +101,16 @@ class LowBitExperts(HoldsPacked):
         stack = torch.stack([self.expert_values(name, expert) for expert in experts])
         return to_stock_layout(stack, self.is_transposed, _is_interleaved(self, name))
 
-    def expert_matrix(self, name: str, expert: int) -> structs.Matrix:
-        """Without its bias."""
+    def expert_weight(self, name: str, expert: int) -> PackedWeight:
         weight, (count, rows, _) = self._parsed().weights[name], self._lowbit_shapes[name]
         if not 0 <= expert < count:
             raise ValueError(f"The router chose expert {expert} of {count}.")
-        matrix = weight.to_struct()
-        matrix.rows = rows
-        matrix.panels = weight.panels[expert * padded_rows(rows) // structs.PANEL_ROWS].data_ptr()
-        return matrix
+        if expert not in weight.derived:
+            weight.derived[expert] = weight.part(expert * padded_rows(rows), rows)
+        return weight.derived[expert]  # type: ignore[no-any-return]
 
     def expert_values(self, name: str, expert: int) -> torch.Tensor:
-        return kernels.decode_rows(
-            self.expert_matrix(name, expert), torch.arange(self._lowbit_shapes[name][1])
-        )
+        return operations.decode(self.expert_weight(name, expert))
 
     def describe(self, per_token: int) -> tuple[structs.Experts, Any]:
         """For the native kernel, with what it points to. ValueError says why there is none."""
@@ -139,6 +124,8 @@ class LowBitExperts(HoldsPacked):
             raise ValueError("its experts' gating has no native version")
         matrices = []
         for name, weight in parsed.weights.items():
+            if backend_of(weight) is not NATIVE:
+                raise ValueError(f"its experts run on the {backend_of(weight).name} back end")
             matrices.append(weight.to_struct())
             matrices[-1].bias = None if (bias := parsed.biases[name]) is None else bias.data_ptr()
         count, hidden_size, _ = self._lowbit_shapes[DOWN]
@@ -147,19 +134,38 @@ class LowBitExperts(HoldsPacked):
         return experts, parsed
 
     def multiply(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        return _InputGradient.apply(inputs, self, name, expert)  # type: ignore[no-any-return]
+        return operations.linear(self.expert_weight(name, expert), inputs)
 
-    def project(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        """One expert's output, laid out as the stock module's."""
-        output = self.multiply(name, expert, inputs)
+    def _finish(self, name: str, expert: Any, output: torch.Tensor) -> torch.Tensor:
+        """As the stock module lays it out. `expert` may give one for each row."""
         output = interleave_halves(output, 1) if _is_interleaved(self, name) else output
         bias = self._parameters.get(f"{name}_bias")
         return output if bias is None else output + bias[expert]
 
+    def _gate(self, wide: torch.Tensor) -> torch.Tensor:
+        return self._apply_gate(wide) if self.has_gate else self.act_fn(wide)  # type: ignore[operator, no-any-return]
+
+    def project(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        return self._finish(name, expert, self.multiply(name, expert, inputs))
+
     def activated(self, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """The input of an expert's down projection."""
-        wide = self.project(next(iter(self._lowbit_shapes)), expert, inputs)
-        return self._apply_gate(wide) if self.has_gate else self.act_fn(wide)  # type: ignore[operator, no-any-return]
+        return self._gate(self.project(next(iter(self._lowbit_shapes)), expert, inputs))
+
+    def all_at_once(
+        self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Without reading the choices, which would stall a GPU, if the back end can."""
+        count = self._lowbit_shapes[DOWN][0]
+        experts = chosen.flatten().clamp(max=count - 1)
+        values = inputs[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
+        for name, weight in self._parsed().weights.items():
+            values = self._gate(values) if name == DOWN else values
+            rows = self._lowbit_shapes[name][1]
+            if (output := backend_of(weight).chosen_linear(weight, rows, values, experts)) is None:
+                return None
+            values = self._finish(name, experts, output)
+        return (values.view(*chosen.shape, -1) * (shares * (chosen < count))[..., None]).sum(1)
 
     def one_by_one(
         self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
@@ -173,6 +179,7 @@ class LowBitExperts(HoldsPacked):
                 output = output.index_add(0, tokens, own * shares[tokens, ranks, None])
         return output
 
+    @torch.compiler.disable
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         chosen, shares = sorted((*args, *kwargs.values()), key=torch.is_floating_point)
         inputs = hidden_states.reshape(-1, hidden_states.shape[-1]).float()
@@ -184,7 +191,9 @@ class LowBitExperts(HoldsPacked):
             experts, _kept_alive = self.describe(chosen.shape[1])
             return run_experts(experts, inputs, chosen, shares).view_as(hidden_states)
         except ValueError:  # the same result by another way, or a clearer error from it
-            return self.one_by_one(inputs, chosen, shares).view_as(hidden_states)
+            output = self.all_at_once(inputs, chosen, shares)
+        output = self.one_by_one(inputs, chosen, shares) if output is None else output
+        return output.view_as(hidden_states)
 
 
 def install_packed_stack(

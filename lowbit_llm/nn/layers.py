@@ -6,14 +6,18 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels import matrix as kernels
-from .extend import Transient, extend
-from .packed_module import PackedModule, packed_linear
+from ..devices import operations
+from .extend import extend
+from .packed_module import PackedModule, finish_linear
 
 
 class _PackedProjection(PackedModule):
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        return packed_linear(inputs, *self.parsed(), self._parameters.get("bias"))
+        if torch.compiler.is_compiling():
+            output = operations.linear_op(inputs, self._parameters["weight"])
+        else:
+            output = operations.linear(self.parsed(), inputs)
+        return finish_linear(inputs, output, self._parameters.get("bias"))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.multiply(input)
@@ -47,7 +51,9 @@ class LowBitEmbedding(PackedModule):
         return self.num_embeddings, self.embedding_dim
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return kernels.decode_rows(self.parsed()[1], input)
+        if torch.compiler.is_compiling():
+            return operations.embedding_op(input, self._parameters["weight"], self.embedding_dim)  # type: ignore[no-any-return]
+        return operations.embedding(self.parsed(), input)
 
 
 # A subclass with a forward of its own, such as Gemma's scaled embedding, needs the packed methods
@@ -83,5 +89,4 @@ def install_packed(module: nn.Module, packed: nn.Parameter) -> None:
         extend(module, over if type(module) is kind else under, override=type(module) is kind)
     assert isinstance(module, PackedModule)
     module._parameters["weight"] = packed
-    module._lowbit_parsed = Transient()
     module.parsed()

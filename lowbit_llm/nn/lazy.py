@@ -13,8 +13,9 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: tuple[int, ...], *details: Any) -> Any:
-        cpu = torch.device("cpu")
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=cpu)
+        of_tensor = details and isinstance(details[0], torch.nn.Parameter)
+        device = details[0].device if of_tensor else torch.device("cpu")
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
 
     def __init__(self, shape: tuple[int, ...], *details: Any) -> None:
         self.details = details

@@ -1,9 +1,10 @@
 """The base of modules whose `weight` is packed.
 
-`parameters()` and `state_dict()` give the packed bytes. `module.weight` gives a read-only float32
-view of the original shape, because model code casts to `weight.dtype` or multiplies by it.
+`parameters()` and `state_dict()` give the packed bytes. `module.weight` gives a float32 view
+of the original shape, because model code casts to `weight.dtype` or multiplies by it.
 """
 
+import warnings
 import weakref
 from typing import Any
 
@@ -11,38 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..formats import PackedWeight
-from ..kernels import matrix as kernels
-from ..kernels import structs
-from .extend import Transient, restore
+from ..devices import operations
+from ..formats import FORMATS, Format, PackedWeight
+from ..formats.revise import nudged, rounded_anew
+from .extend import restore
 from .lazy import LazyTensor
 
-
-def decode(weight: PackedWeight) -> torch.Tensor:
-    """float32 [rows, columns]."""
-    return kernels.decode_rows(weight.to_struct(), torch.arange(weight.rows, device="cpu"))
+# Relative to the weights. Rounding to 4 bits adds 0.08, and the loss grows with the square.
+_MOST_NOISE = 0.015
 
 
-class _InputGradient(torch.autograd.Function):
-    """Treats the rounding of activations as the identity."""
-
-    @staticmethod
-    def forward(context: Any, inputs: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-        context.weight = weight
-        return kernels.linear(weight.to_struct(), inputs)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ decode(context.weight), None
-
-
-def packed_linear(
-    inputs: torch.Tensor, weight: PackedWeight, matrix: structs.Matrix, bias: torch.Tensor | None
+def finish_linear(
+    inputs: torch.Tensor, output: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    if inputs.requires_grad and torch.is_grad_enabled():
-        output = _InputGradient.apply(inputs, weight)
-    else:
-        output = kernels.linear(matrix, inputs)
     if bias is not None:
         output = output + bias
     return output if inputs.dtype == output.dtype else output.to(inputs.dtype)
@@ -60,8 +42,58 @@ class WeightView(LazyTensor):
 
     def materialize(self) -> torch.Tensor:
         parameter, transposed = self.details
-        values = decode(PackedWeight.parse(parameter))
+        values = operations.decode(PackedWeight.of(parameter))
         return values.T.contiguous() if transposed else values
+
+    def _on_cpu(self) -> PackedWeight:
+        return PackedWeight.parse(self.details[0].cpu())
+
+    def _store(self, weight: PackedWeight) -> None:
+        self.details[0].data = weight.data.to(self.details[0].device)
+
+    def round_into(self, format: Format) -> None:
+        old = self._on_cpu()
+        if format != old.format:
+            self._store(rounded_anew(old, format, operations.decode(old)))
+
+    # These are the writes by which PEFT merges an adapter.
+
+    def copy_(self, values: torch.Tensor, non_blocking: bool = False) -> "WeightView":  # type: ignore[override]
+        old, values = self._on_cpu(), values.detach().to("cpu", torch.float32).expand(self.shape)
+        before, values = operations.decode(old), values.T if self.details[1] else values
+        change = values - before
+        if not change.isfinite().all():
+            raise ValueError("The new weights hold NaN or infinity. The weight is unchanged.")
+        new = nudged(old, change)
+        error = operations.decode(new) - values
+        # Much is lost to the ends of the levels if the change is large.
+        if error.norm() > _MOST_NOISE * values.norm() and change.norm() > error.norm():
+            new = rounded_anew(old, old.format if old.format.targets else FORMATS["int8"], values)
+            error = operations.decode(new) - values
+        self._store(new)
+        if error.norm() > _MOST_NOISE * values.norm():
+            warnings.warn(
+                "Changed low-bit weights were rounded again, which costs quality. To merge an "
+                "adapter without that, load the model again and use lowbit_llm.merge_adapter, "
+                "which stores the merged weights in int8.",
+                stacklevel=1,
+            )
+        return self
+
+    def __iadd__(self, change: Any) -> "WeightView":  # type: ignore[override, misc]
+        return self.copy_(self.materialize() + change)
+
+    def __isub__(self, change: Any) -> "WeightView":  # type: ignore[override, misc]
+        return self.copy_(self.materialize() - change)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values is not self:
+            self.copy_(values)
 
     def data_ptr(self) -> int:
         return int(self.details[0].data_ptr())
@@ -74,9 +106,9 @@ class WeightView(LazyTensor):
             and isinstance(args[1], cls)
             and not args[1].details[1]
         ):
-            weight = PackedWeight.parse(args[1].details[0])
+            output = operations.linear(PackedWeight.of(args[1].details[0]), args[0])
             bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
-            return packed_linear(args[0], weight, weight.to_struct(), bias)
+            return finish_linear(args[0], output, bias)
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -101,31 +133,22 @@ def is_low_bit(model: nn.Module) -> bool:
 class PackedModule(HoldsPacked):
     stores_transposed = False
 
-    _lowbit_parsed: Transient
-
     def matrix_shape(self) -> tuple[int, int]:
         """Rows (outputs) and columns (inputs), as the module's own fields give them."""
         raise NotImplementedError
 
-    def parsed(self) -> tuple[PackedWeight, structs.Matrix]:
-        """The checked weight and its native description, renewed when the tensor changes."""
-        parameter = self._parameters["weight"]
-        assert parameter is not None
-        identity = parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version
-        known = self._lowbit_parsed.value
-        if known is None or known[0] != identity:
-            weight = PackedWeight.parse(parameter)
-            if (weight.rows, weight.columns) != self.matrix_shape():
-                rows, columns = self.matrix_shape()
-                raise ValueError(
-                    f"it holds {weight.rows} x {weight.columns} weights "
-                    f"where the model needs {rows} x {columns}"
-                )
-            known = self._lowbit_parsed.value = identity, (weight, weight.to_struct())
-        return known[1]
+    def parsed(self) -> PackedWeight:
+        weight = PackedWeight.of(self._parameters["weight"])  # type: ignore[arg-type]
+        if (weight.rows, weight.columns) != self.matrix_shape():
+            rows, columns = self.matrix_shape()
+            raise ValueError(
+                f"it holds {weight.rows} x {weight.columns} weights "
+                f"where the model needs {rows} x {columns}"
+            )
+        return weight
 
     def packed_weights(self) -> dict[str, PackedWeight]:
-        return {"weight": self.parsed()[0]}
+        return {"weight": self.parsed()}
 
     def unpacked(self, name: str) -> torch.Tensor:
         return self.weight.materialize()
@@ -153,5 +176,5 @@ class PackedModule(HoldsPacked):
 
     def extra_repr(self) -> str:
         rows, columns = self.matrix_shape()
-        on_cpu = all(parameter.is_cpu for parameter in self.parameters(recurse=False))
-        return f"{rows} x {columns}, {self.parsed()[0].format.name if on_cpu else 'packed'}"
+        is_empty = any(parameter.is_meta for parameter in self.parameters(recurse=False))
+        return f"{rows} x {columns}, {'packed' if is_empty else self.parsed().format.name}"

@@ -14,6 +14,8 @@ def norm_epsilon(norm: nn.Module) -> float:
 
 
 def _needs_torch(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
     if torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad):
         return True
     return not (inputs.dtype == weight.dtype == torch.float32 and inputs.is_cpu and weight.is_cpu)

@@ -50,7 +50,7 @@ def measure_sensitivity(draft: Any, calls: Iterable[dict[str, torch.Tensor]]) ->
     def watch(name: str, module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
         rows: torch.Tensor | float = 1.0
         if isinstance(module, LowBitLinear | LowBitConv1D) and args:
-            weight = module.parsed()[0]
+            weight = module.parsed()
             scaled = args[0].detach() * weight.input_scale[: weight.columns]
             energy, rows = scaled.square().sum(-1), row_power(weight)
         else:  # an embedding or experts: the error is in proportion to the output

@@ -1,11 +1,13 @@
 """The `quantization_config` of a low-bit model."""
 
+import copy
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from accelerate.utils import convert_file_size_to_int
 from transformers.quantizers import register_quantization_config
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.utils.quantization_config import BitsAndBytesConfig, QuantizationConfigMixin
 
 from ..formats import find_format
 from ..formats.packed import VERSION
@@ -77,3 +79,22 @@ class LowBitConfig(QuantizationConfigMixin):
                 "Upgrade lowbit_llm."
             )
         return super().from_dict(config_dict, *args, **kwargs)
+
+
+def as_low_bit_config(config: Any) -> LowBitConfig | None:
+    """A config of our own for one of ours, or for bitsandbytes'."""
+    if isinstance(config, LowBitConfig):
+        return copy.deepcopy(config)
+    if not isinstance(config, BitsAndBytesConfig):
+        return None
+    is_nf4 = config.load_in_4bit and config.bnb_4bit_quant_type == "nf4"
+    format = "nf4" if is_nf4 else "int4" if config.load_in_4bit else "int8"
+    if not (config.load_in_4bit or config.load_in_8bit):
+        raise ValueError("This BitsAndBytesConfig asks for nothing. Set its load_in_4bit.")
+    warnings.warn(
+        f"The BitsAndBytesConfig selects {format}, and its modules to skip. Its other settings "
+        "belong to bitsandbytes' kernels, which are not used.",
+        stacklevel=3,
+    )
+    # bitsandbytes leaves the head in float unless it is given a list.
+    return LowBitConfig(format, config.llm_int8_skip_modules or ["lm_head"])

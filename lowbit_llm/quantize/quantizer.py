@@ -9,6 +9,7 @@ from torch import nn
 from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.files import read_tensors
+from ..kernels.memory import cache_in_huge_pages
 from ..nn.experts import install_packed_stack, stack_names, stack_shape
 from ..nn.layers import PACKABLE, install_packed
 from ..nn.sources import Source
@@ -34,17 +35,14 @@ class LowBitQuantizer(HfQuantizer):
     is_trainable = True
     source_dtype = torch.float32
     converted_here = False
+    device_map: Any = None
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        devices = device_map.values() if isinstance(device_map, dict) else [device_map]
-        if any(str(device) not in ("None", "auto", "cpu") for device in devices):
-            raise ValueError(f"Low-bit models run on the CPU. Remove device_map={device_map!r}.")
-
     def update_device_map(self, device_map: Any) -> None:
-        return None
+        """Everything is loaded on the CPU, and placed when it is packed."""
+        self.device_map = device_map
 
     def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         self.source_dtype = dtype or torch.float32
@@ -72,11 +70,16 @@ class LowBitQuantizer(HfQuantizer):
         self.source_name = self.source_name if request is None or files else request.origin.name
         # A state dict is its caller's, unless one of our readers made it.
         self.owns_sources, self.read_by_us = bool(files or ours), bool(ours)
+        # With a device map, what does not fit may stay in its file.
+        may_stay_on_disk = self.device_map not in (None, {"": torch.device("cpu")})
         stored_by_name = ours or read_tensors(files, "meta")
         stored = stored_by_name.values()
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
-            require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
+            if not may_stay_on_disk:
+                require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
+                for file in files:
+                    cache_in_huge_pages(file, is_cached=False)
             self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
             self._keep_initializers_away(model)
             self.stack_shapes = {
@@ -127,7 +130,8 @@ class LowBitQuantizer(HfQuantizer):
             is_stored = f"{name}.weight" in self.packed_names or (
                 module in body and "pooler" not in name
             )
-            if isinstance(module, PACKABLE) and is_stored:
+            # But only the initializer fills a buffer that is not saved, such as Gemma's scale.
+            if isinstance(module, PACKABLE) and is_stored and not list(module.buffers()):
                 module._is_hf_initialized = True  # type: ignore[assignment]
 
     def _check_shapes(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
@@ -140,8 +144,7 @@ class LowBitQuantizer(HfQuantizer):
                 and tensor.is_floating_point()
                 and tensor.shape != parameter.shape
             ):
-                shapes = tuple(tensor.shape), tuple(parameter.shape)
-                raise self._mismatch(name, "it has shape {} where {} is needed".format(*shapes))
+                raise self._wrong_shape(name, tensor.shape, parameter.shape)
 
     def _check_complete(self, model: Any, fresh: set[str]) -> None:
         """Under another class than it was saved from, only the body has to be there."""
@@ -170,9 +173,14 @@ class LowBitQuantizer(HfQuantizer):
                 except ValueError as error:
                     raise self._mismatch(name, str(error)) from None
             elif parameter.shape != self.shapes[name]:
-                shapes = tuple(parameter.shape), tuple(self.shapes[name])
-                raise self._mismatch(name, "it has shape {} where {} is needed".format(*shapes))
+                raise self._wrong_shape(name, parameter.shape, self.shapes[name])
+            elif parameter.data_ptr() % 64:
+                # torch's float multiplies round otherwise on memory that is not aligned.
+                parameter.data = parameter.data.clone()
         del self.shapes, self.stack_shapes
+
+    def _wrong_shape(self, name: str, found: torch.Size, needed: torch.Size) -> ValueError:
+        return self._mismatch(name, f"it has shape {tuple(found)} where {tuple(needed)} is needed")
 
     def _mismatch(self, name: str, problem: str) -> ValueError:
         return ValueError(

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,11 +13,21 @@ from .texts import Document
 
 
 @dataclass
+class Placement:
+    """The arguments of transformers' `from_pretrained` with these names."""
+
+    device_map: Any = None
+    max_memory: dict[Any, Any] | None = None
+    offload_folder: str | None = None
+
+
+@dataclass
 class Request:
     origin: Origin
     calibration: dict[str, Document] | None = None
     # The state dict, if one of our readers made it from the checkpoint's files.
     tensors: dict[str, torch.Tensor] | None = None
+    placement: Placement = field(default_factory=Placement)
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

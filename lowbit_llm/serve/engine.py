@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from ..batching.job import Job
 from ..batching.scheduler import Scheduler
+from ..kernels.threads import thread_count
 from .protocol import ApiError
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -62,7 +63,7 @@ class Engine:
         self._has_work = threading.Event()
         self._is_stopping = False
         self._thread = threading.Thread(
-            target=self._run, args=[torch.get_num_threads()], name="scheduler", daemon=True
+            target=self._run, args=[thread_count()], name="scheduler", daemon=True
         )
         self._thread.start()
 

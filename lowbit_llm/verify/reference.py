@@ -31,7 +31,7 @@ class _DecodesToMultiply(nn.Module):
     _lowbit_rounds_input = False
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        weight: PackedWeight = self.parsed()[0]  # type: ignore[operator]
+        weight: PackedWeight = self.parsed()  # type: ignore[operator]
         if self._lowbit_rounds_input:
             inputs = reference.as_rounded(weight, inputs)
         slabs = _slabs(weight.rows, weight.columns)

@@ -1,52 +1,16 @@
-// Probes the CPU and routes each call to the kernels of the chosen instruction set.
+// Routes each call to the kernels of the chosen instruction set.
 #include <new>
-#include <vector>
 
-#include "target.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
+#include "cpu.h"
 
 namespace {
 
-struct NamedTarget {
-  const char* name;
-  const Target* kernels;
-};
-
-std::vector<NamedTarget> probe() {
-  std::vector<NamedTarget> found;
-#if defined(__x86_64__)
-#if defined(LOWBIT_EMULATE_X86)
-  const bool avx2 = true, avx_vnni = true, avx512_vnni = true;
-#else
-  // __builtin_cpu_supports also checks that the operating system saves the wide registers.
-  __builtin_cpu_init();
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx_vnni =
-      avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
-  const bool avx512_vnni =
-      avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni");
-#endif
-  if (avx512_vnni) found.push_back({"avx512_vnni", &kAvx512VnniTarget});
-  if (avx_vnni) found.push_back({"avx_vnni", &kAvxVnniTarget});
-  if (avx2) found.push_back({"avx2", &kAvx2Target});
-#endif
-  found.push_back({"portable", &kPortableTarget});
-  return found;
-}
-
-const std::vector<NamedTarget> kTargets = probe();
+const CpuProbe kCpu = probe_cpu();
 
 template <class Call>
 int on_target(int isa, Call call) {
   try {
-    call(*kTargets[isa].kernels);
+    call(*kCpu.targets[isa].kernels);
     return kOk;
   } catch (const std::bad_alloc&) {
     return kOutOfMemory;
@@ -56,8 +20,10 @@ int on_target(int isa, Call call) {
 }  // namespace
 
 const char* lowbit_isa_name(int isa) {
-  return isa < static_cast<int>(kTargets.size()) ? kTargets[isa].name : nullptr;
+  return isa < static_cast<int>(kCpu.targets.size()) ? kCpu.targets[isa].name : nullptr;
 }
+
+const char* lowbit_refused_isa() { return kCpu.refused; }
 
 int lowbit_quantize(int isa, int threads, const Matrix* matrix, const Rounding* rounding,
                     const float* source, int64_t first_row, int64_t row_count) {
@@ -73,6 +39,11 @@ int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t
   return on_target(isa, [&](const Target& target) {
     target.decode_rows(threads, *matrix, rows, count, output);
   });
+}
+
+int lowbit_decode_transposed(int isa, int threads, const Matrix* matrix, float* output) {
+  return on_target(
+      isa, [&](const Target& target) { target.decode_transposed(threads, *matrix, output); });
 }
 
 int lowbit_linear(int isa, int threads, const Matrix* matrix, const float* input, int64_t tokens,

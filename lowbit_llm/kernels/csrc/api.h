@@ -8,6 +8,7 @@ constexpr int kGroupSize = 64;   // inputs that share one scale, and the width o
 constexpr int kPanelRows = 16;   // weight rows that are stored interleaved
 constexpr int kPageTokens = 64;  // tokens in one page of the KV cache
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxAdapterRank = 256;
 
 // Byte scales are int8 multiples of a float16 factor, which kGroupsPerFactor groups share.
 // Exponent scales are two to the power of an int8.
@@ -31,6 +32,14 @@ struct Format {
   int8_t levels[16];    // with 3 bits, the eight levels twice
 };
 
+// Adds scale * up * down * input to a matrix's output. Both are float16, in panels of 16 outputs.
+struct Adapter {
+  const uint16_t* down;  // [rank / 16][columns, padded to a whole group][16]
+  const uint16_t* up;    // [panels][rank][16]
+  int32_t rank;          // a multiple of 16; 0: no adapter
+  float scale;
+};
+
 struct Matrix {
   Format format;
   int64_t rows, columns;
@@ -38,6 +47,7 @@ struct Matrix {
   const int32_t* input_order;  // the input that each stored column multiplies, or null
   uint8_t* panels;             // [panel][group][block]
   const float* bias;           // [rows], or null
+  Adapter adapter;             // only lowbit_run_layers applies it
 };
 
 // How the quantizer finds a group's scale: it maps the weight of largest magnitude to each target.
@@ -121,10 +131,16 @@ struct Batch {
 
 enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kNotFinite = 2 };
 
+#if defined(_WIN32)
+#define LOWBIT_API extern "C" __declspec(dllexport)
+#else
 #define LOWBIT_API extern "C" __attribute__((visibility("default")))
+#endif
 
 // Instruction sets that this CPU runs, fastest first; null past the last. `isa` indexes them.
 LOWBIT_API const char* lowbit_isa_name(int isa);
+// One that the CPU has and the operating system refused, or null.
+LOWBIT_API const char* lowbit_refused_isa();
 
 // Packs source [row_count][columns] into rows first_row.. of `matrix`; first_row starts a panel.
 // The format has one float16 scale per group, ascending levels and no input order.
@@ -133,6 +149,8 @@ LOWBIT_API int lowbit_quantize(int isa, int threads, const Matrix* matrix, const
 // output [count][columns] = the float values of the listed rows.
 LOWBIT_API int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
                                   int64_t count, float* output);
+// output [columns][rows] = all its float values.
+LOWBIT_API int lowbit_decode_transposed(int isa, int threads, const Matrix* matrix, float* output);
 // output [tokens][rows] = input [tokens][columns] * matrix^T + bias.
 LOWBIT_API int lowbit_linear(int isa, int threads, const Matrix* matrix, const float* input,
                              int64_t tokens, float* output);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -18,6 +19,7 @@
 struct Target {
   bool (*quantize)(int, const Matrix&, const Rounding&, const float*, int64_t, int64_t);
   void (*decode_rows)(int, const Matrix&, const int64_t*, int64_t, float*);
+  void (*decode_transposed)(int, const Matrix&, float*);
   void (*linear)(int, const Matrix&, const float*, int64_t, float*);
   void (*float_linear)(int, const float*, int64_t, int64_t, const float*, int64_t, float*);
   void (*rms_norm)(int, const Norm&, int64_t, const float*, int64_t, float*);
@@ -30,7 +32,8 @@ struct Target {
   int64_t (*multiply_peak)(int, int64_t);
 };
 
-extern const Target kPortableTarget, kAvx2Target, kAvxVnniTarget, kAvx512VnniTarget;
+extern const Target kPortableTarget, kAvx2Target, kAvxVnniTarget, kAvx512VnniTarget, kAmxTarget,
+    kNeonTarget, kNeonDotprodTarget, kNeonI8mmTarget;
 
 #define LOWBIT_PRAGMA(text) _Pragma(#text)
 #if defined(LOWBIT_EMULATE_X86)

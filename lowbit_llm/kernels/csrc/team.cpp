@@ -1,28 +1,13 @@
 #include "team.h"
 
-#include <omp.h>
-#include <pthread.h>
-
 #include <algorithm>
-#include <thread>
 #include <vector>
+
+#include "pool.h"
 
 namespace {
 
 constexpr int kMostSharesVisited = 8;
-// A few microseconds. Past that the missing worker is probably waiting for this very CPU.
-constexpr int kSpinsBeforeYield = 200;
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
-}
-
-// libgomp's pool does not survive a fork: the child would wait for threads that it does not have,
-// in torch's operations as in ours. Without a pool at the fork, both sides start a new one.
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_hard); }, nullptr, nullptr);
 
 }  // namespace
 
@@ -54,21 +39,17 @@ void Worker::finish_phase() {
   team_.cursors[index].claimed[phase_ & 1].store(0, std::memory_order_relaxed);
   team_.arrivals.fetch_add(1, std::memory_order_acq_rel);
   const int64_t everyone = int64_t{phase_} * count;
-  for (int spins = 0; team_.arrivals.load(std::memory_order_acquire) < everyone;) {
-    if (spins < kSpinsBeforeYield) {
-      ++spins;
-      relax();
-    } else {
-      std::this_thread::yield();
-    }
-  }
+  for (Backoff backoff; team_.arrivals.load(std::memory_order_acquire) < everyone;) backoff.wait();
 }
 
 void run_team(int threads, void (*body)(Worker&, void*), void* context) {
   TeamState team{std::vector<TeamState::Cursor>(threads)};
-#pragma omp parallel num_threads(threads)
-  {
-    Worker worker(team, omp_get_thread_num(), omp_get_num_threads());
+  auto run = [&](int index, int count) {
+    Worker worker(team, index, count);
     body(worker, context);
-  }
+  };
+  run_on_threads(
+      threads,
+      [](void* job, int index, int count) { (*static_cast<decltype(run)*>(job))(index, count); },
+      &run);
 }

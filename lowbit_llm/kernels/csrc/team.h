@@ -1,4 +1,4 @@
-// The threads that work on one call. They are torch's own OpenMP threads.
+// The threads that work on one call.
 #pragma once
 
 #include <atomic>

@@ -28,3 +28,5 @@ struct Dot<false> {
   }
   static LOWBIT_INLINE Ints finish(Ints sums) { return sums; }
 };
+
+#include "products_by_quad.h"

@@ -12,3 +12,5 @@ struct Dot {
   }
   static LOWBIT_INLINE Ints finish(Ints sums) { return sums; }
 };
+
+#include "products_by_quad.h"

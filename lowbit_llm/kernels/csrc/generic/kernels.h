@@ -11,14 +11,22 @@
 //   load_int8s, to_int8s        the latter packs four vectors in order
 //   look_up                     bytes 0..15 index a table that repeats every 16 bytes
 //   pin                         keeps the compiler from reordering a sum, which spills registers
-//   Dot                         from dot_pairs.h or dot_quads.h
+//   Dot                         from dot_pairs.h or dot_quads.h, which also give these three:
+//   add_products, kQuadsAtOnce  sums[token][vector] += levels * inputs, for so many quads
+//   rearrange                   puts sums into the order that add_products wants, and back
+
+#ifndef LOWBIT_MANY_TOKENS
+#define LOWBIT_MANY_TOKENS "many_tokens.h"
+#endif
 
 #include "arithmetic.h"
 #include "codes.h"
 #include "layouts.h"
 #include "activations.h"
 #include "tile.h"
+#include LOWBIT_MANY_TOKENS
 #include "multiply.h"
+#include "adapters.h"
 #include "levels.h"
 #include "feedback.h"
 #include "quantize.h"
@@ -30,5 +38,6 @@
 #include "layer.h"
 #include "machine_limits.h"
 
-constexpr Target kKernels{quantize, decode_rows, linear,     float_linear, rms_norm,     append,
-                          attend,   run_experts, run_layers, read_memory,  multiply_peak};
+constexpr Target kKernels{
+    quantize, decode_rows, decode_transposed, linear,     float_linear, rms_norm,
+    append,   attend,      run_experts,       run_layers, read_memory,  multiply_peak};

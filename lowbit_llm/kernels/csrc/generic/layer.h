@@ -3,12 +3,15 @@
 
 class LayerRun {
  public:
-  LayerRun(Scratch& scratch, int threads, const Layer& layer, const Batch& batch, int64_t tokens)
+  LayerRun(Scratch& scratch, int threads, const Layer& layer, const Batch& batch, int64_t tokens,
+           int64_t adapter_ranks)
       : hidden_size_(layer.attention_output.rows),
         attended_size_(layer.attention_output.columns),
         wide_stride_(spread_stride(std::max(qkv_size(layer.attention), 2 * layer.down.columns))),
         buffers_(scratch, threads, tokens,
                  std::max({hidden_size_, attended_size_, layer.down.columns})),
+        adapters_(scratch, tokens, std::max({hidden_size_, attended_size_, layer.down.columns}),
+                  adapter_ranks),
         attention_(scratch, threads, layer.attention, batch.sequences, batch.sequence_count),
         experts_(scratch, threads, layer.experts, tokens),
         wide_(scratch.take<float>(tokens * wide_stride_)),
@@ -68,11 +71,18 @@ class LayerRun {
     return rows;
   }
 
+  template <class Read>
+  void project_adapted(Worker& worker, const Matrix* matrices, int count, int64_t tokens,
+                       const Read& read, Destination destination) const {
+    project(worker, matrices, count, tokens, read, destination, buffers_);
+    adapters_.add(worker, matrices, count, tokens, read, destination);
+  }
+
   // wide_ = matrices * norm(hidden)
   void project_normalized(Worker& worker, const Norm& norm, const float* hidden, int64_t tokens,
                           const Matrix* matrices, int count) const {
     const ReadRows read{normalized(worker, norm, hidden, tokens), hidden_size_};
-    project(worker, matrices, count, tokens, read, {wide_, wide_stride_, false}, buffers_);
+    project_adapted(worker, matrices, count, tokens, read, {wide_, wide_stride_, false});
   }
 
   // hidden += norm(matrix * input), where the norm is optional
@@ -80,8 +90,8 @@ class LayerRun {
   void add_projection(Worker& worker, const Matrix& matrix, const Read& read, const Norm& norm,
                       float* hidden, int64_t tokens) const {
     const bool has_norm = norm.weight != nullptr;
-    project(worker, &matrix, 1, tokens, read,
-            {has_norm ? narrow_ : hidden, hidden_size_, !has_norm}, buffers_);
+    project_adapted(worker, &matrix, 1, tokens, read,
+                    {has_norm ? narrow_ : hidden, hidden_size_, !has_norm});
     if (!has_norm) return;
     worker.share(tokens, [&](int64_t token) {
       normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_,
@@ -114,6 +124,7 @@ class LayerRun {
 
   const int64_t hidden_size_, attended_size_, wide_stride_;
   const MultiplyBuffers buffers_;
+  const AdapterRun adapters_;
   const AttentionRun attention_;
   const ExpertsRun experts_;
   float* const wide_;      // [tokens][wide_stride_]: q, k, v and later gate, up
@@ -126,8 +137,15 @@ inline void run_layers(int threads, const Layer* layers, int64_t layer_count, co
   int64_t tokens = 0;
   for (int64_t i = 0; i < batch.sequence_count; ++i) tokens += batch.sequences[i].tokens;
   const int64_t finished = batch.finished_tokens < 0 ? tokens : batch.finished_tokens;
+  int64_t adapter_ranks = 0;
+  for (const Layer* layer = layers; layer < layers + layer_count; ++layer) {
+    int64_t ranks = layer->attention_output.adapter.rank + layer->down.adapter.rank;
+    for (const Matrix& matrix : layer->qkv) ranks += matrix.adapter.rank;
+    for (const Matrix& matrix : layer->gate_up) ranks += matrix.adapter.rank;
+    adapter_ranks = std::max(adapter_ranks, ranks);
+  }
   Scratch scratch;
-  const LayerRun layer_run(scratch, threads, layers[0], batch, tokens);
+  const LayerRun layer_run(scratch, threads, layers[0], batch, tokens, adapter_ranks);
   run_team(threads, [&](Worker& worker) {
     for (int64_t i = 0; i < layer_count; ++i) {
       layer_run.run(worker, layers[i], batch, tokens, i + 1 == layer_count ? finished : tokens);

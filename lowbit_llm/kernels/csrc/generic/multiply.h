@@ -18,6 +18,7 @@ void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const Roun
   const int64_t lines =
       passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
   const bool direct = input.tokens <= kDirectTokens;
+  const ManyTokens<typename L::Unpacked> many_tokens(!direct);
   for (int64_t row = begin * kTileRows; row < end * kTileRows; row += kTileRows) {
     const TileWeights packed(matrix.panels, panel_bytes, row, matrix.rows);
     const TileWeights weights =
@@ -38,9 +39,8 @@ void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const Roun
                                                                   places, table, input.tile(token),
                                                                   groups, output, upcoming);
       } else {
-        multiply_tile_of<typename L::Unpacked, kTileTokens>(
-            input.tile_tokens(token), weights, unpacked_places, table, input.tile(token), groups,
-            output, upcoming);
+        many_tokens.multiply(input.tile_tokens(token), weights, unpacked_places, input.tile(token),
+                             groups, output, upcoming);
       }
     }
   }
@@ -70,7 +70,8 @@ struct MultiplyBuffers {
 
   MultiplyBuffers(Scratch& scratch, int threads, int64_t tokens, int64_t most_columns) {
     const int64_t groups = divide_up(most_columns, kGroupSize);
-    rounded = scratch.take<InputGroup>(tokens * groups);
+    // A matrix unit reads whole tiles of tokens, past the last one.
+    rounded = scratch.take<InputGroup>(tokens * groups + kTileTokens);
     unpacked_stride = unpack_buffer_bytes(groups);
     unpacked = scratch.take<uint8_t>(threads * unpacked_stride);
   }

@@ -84,7 +84,10 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
     const int64_t ahead = upcoming.distance + (wraps ? (kTilePanels - 1) * panel_bytes : 0);
     for (int vector = 0; L::kPacked && vector < kTilePanels; ++vector) {
       prefetch(blocks[vector], ahead);
-      if (L::kParts > 1) prefetch(blocks[vector], ahead + kLineBytes);
+      if (L::kParts == 1) continue;
+      // More scales may follow the first line, and the factors of byte scales precede it.
+      prefetch(blocks[vector], ahead + kLineBytes);
+      prefetch(blocks[vector], ahead - kLineBytes);
     }
 
     LOWBIT_UNROLL
@@ -96,27 +99,24 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
         for (int vector = 0; vector < kTileVectors; ++vector)
           sums[token][vector] = splat_int(inputs[token].dot_start[part]);
       }
+      rearrange(sums);
       LOWBIT_UNROLL
-      for (int within = 0; within < L::kQuadsPerPart; ++within) {
-        const int quad = part * L::kQuadsPerPart + within, line = quad % L::kQuadsPerStep;
-        Bytes levels[kTileVectors];
+      for (int within = 0; within < L::kQuadsPerPart; within += kQuadsAtOnce) {
+        const int first_quad = part * L::kQuadsPerPart + within;
+        Bytes levels[kQuadsAtOnce][kTileVectors];
         LOWBIT_UNROLL
-        for (int vector = 0; vector < kTileVectors; ++vector) {
+        for (int index = 0; index < kQuadsAtOnce * kTileVectors; ++index) {
+          const int step = index / kTileVectors, vector = index % kTileVectors;
+          const int quad = first_quad + step, line = quad % L::kQuadsPerStep;
           if (L::kPacked && vector < kTilePanels && line < L::kLines) {
             prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
           }
-          levels[vector] = readers[vector].levels(codes[vector], quad, weights.row(vector), table);
+          levels[step][vector] =
+              readers[vector].levels(codes[vector], quad, weights.row(vector), table);
         }
-        LOWBIT_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          const Ints repeated = splat_int(load<int32_t>(inputs[token].values + 4 * quad));
-          LOWBIT_UNROLL
-          for (int vector = 0; vector < kTileVectors; ++vector) {
-            sums[token][vector] = PartDot::add(sums[token][vector], levels[vector], repeated);
-            pin(sums[token][vector]);
-          }
-        }
+        add_products<L::kNarrow>(sums, levels, inputs, first_quad);
       }
+      rearrange(sums);
 
       Floats scales[kTileVectors];
       LOWBIT_UNROLL

@@ -7,6 +7,7 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
+#include "tile_stand_ins.h"
 #include "x86_stand_ins.h"
 #define LOWBIT_PIN(value)
 #else

@@ -1,0 +1,1 @@
+"""BigDL's LangChain classes, over langchain-huggingface."""

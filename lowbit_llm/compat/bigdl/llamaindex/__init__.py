@@ -1,0 +1,1 @@
+"""BigDL's LlamaIndex class, over llama-index-llms-huggingface."""

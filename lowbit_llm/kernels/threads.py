@@ -1,0 +1,56 @@
+"""How many threads the kernels use."""
+
+import math
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+_AT_IMPORT = torch.get_num_threads()
+# torch counts the machine's cores. Any other number is somebody's choice.
+_IS_TORCHS_GUESS = not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys() and (
+    _AT_IMPORT in (psutil.cpu_count(logical=False), psutil.cpu_count())
+)
+
+
+def _cores() -> int:
+    """The physical cores that this process may run on."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or _AT_IMPORT
+    cpus = os.sched_getaffinity(0)
+    with suppress(OSError):
+        return len({(_CPUS / f"cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
+    return len(cpus)
+
+
+def _quota() -> float:
+    """In CPUs: the tightest of this process's control group and those above it."""
+    quotas = [math.inf]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        is_version_1 = "cpu" in controllers.split(",")
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents) if is_version_1 or not controllers else ():
+            with suppress(OSError, ValueError):  # no such group here, or "max"
+                files = (_CGROUP_ROOT / controllers / folder / name for name in names)
+                time, period = map(int, " ".join(file.read_text() for file in files).split())
+                quotas += [time / period] if time > 0 else []
+    return min(quotas)
+
+
+@cache
+def usable_cores() -> int:
+    return max(1, round(min(_cores(), _quota())))
+
+
+def thread_count() -> int:
+    """torch's. Until somebody sets that, no more than can really run at once."""
+    count = torch.get_num_threads()
+    return min(count, usable_cores()) if _IS_TORCHS_GUESS and count == _AT_IMPORT else count
