@@ -15,15 +15,21 @@ def output_of(*command: object) -> str:
     return subprocess.run(words, check=True, capture_output=True, text=True).stdout
 
 
+def run_llama_batched(
+    tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int, streams: int = 1
+) -> Figures:
+    """This tool times the prefill and the decode after it in a single pass."""
+    options = f"-c {streams * (prompt + 256)} -npp {prompt} -ntg {new} -npl {streams} -t {threads}"
+    options += f" --output-format jsonl {'--repack' if repack else '--no-repack'}"
+    lines = output_of(tools / "llama-batched-bench", "-m", file, *options.split())
+    result = json.loads(lines[lines.index("{") : lines.rindex("}") + 1])
+    return {"prefill": result["speed_pp"], "decode": result["speed_tg"]}
+
+
 def run_llama(tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int) -> Figures:
-    model = "-m", file, "-t", threads
     if prompt > 1 and new > 2:
-        # This tool times the prefill and the decode after it in a single pass.
-        options = f"-c {prompt + 256} -npp {prompt} -ntg {new} -npl 1 --output-format jsonl"
-        options += " --repack" if repack else " --no-repack"
-        lines = output_of(tools / "llama-batched-bench", *model, *options.split())
-        result = json.loads(lines[lines.index("{") : lines.rindex("}") + 1])
-        return {"prefill": result["speed_pp"], "decode": result["speed_tg"]}
+        return run_llama_batched(tools, file, threads, repack, prompt, new)
+    model = "-m", file, "-t", threads
     kind, sizes = ("prefill", f"-p {prompt} -n 0") if prompt > 1 else ("decode", f"-p 0 -n {new}")
     options = f"{sizes} --repack {repack} -r 1 -o json"
     return {

@@ -93,6 +93,22 @@ class SavesLowBit(nn.Module):
     save_low_bit = save_pretrained
 
 
+def _put_floats_first(module: nn.Module) -> bool:
+    """Libraries such as sentence-transformers take a model's dtype from its first parameter."""
+    tables: list[dict[str, Any]] = [module._parameters, module._modules]
+    for table in tables:
+        for name, member in list(table.items()):
+            if isinstance(member, nn.Parameter):
+                found = member.is_floating_point()
+            else:
+                found = member is not None and _put_floats_first(member)
+            if found and not isinstance(module, nn.Sequential | nn.ModuleList):
+                table.update({key: table.pop(key) for key in list(table) if key != name})
+            if found:
+                return True
+    return False
+
+
 def check_options(optimize: Optimize, kv_cache: CacheFormat | None) -> None:
     if not isinstance(optimize, bool) and optimize != "require":
         raise ValueError(f'optimize_model must be True, False or "require", not {optimize!r}.')
@@ -112,6 +128,8 @@ def equip(
         if isinstance(model, PreTrainedModel):
             extend(model, SavesLowBit)
             model._lowbit_origin = origin
+            if not isinstance(model, GenerationMixin):
+                _put_floats_first(model)
     model._lowbit_cache_format = (kv_cache or "float16") if optimize and origin else None
     if isinstance(model, PreTrainedModel):
         extend(model, TakesOldCacheName)
