@@ -12,10 +12,15 @@ import inspect
 import json
 import tempfile
 import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy
 import torch
 import transformers
+from chart import record
+from peers import output_of
 
 import lowbit_llm
 from lowbit_llm.formats import FORMATS
@@ -68,17 +73,30 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
-def load_candidate(folder: Path, name: str) -> tuple[torch.nn.Module, int]:
-    """The model, and the bytes of its files, tokenizer included."""
+def openvino_logits(folder: Path, windows: list[torch.Tensor]) -> list[torch.Tensor]:
+    with tempfile.TemporaryDirectory() as scratch:
+        ids, logits = Path(scratch, "ids.npy"), Path(scratch, "logits.npy")
+        numpy.save(ids, torch.stack(windows))
+        script = Path(__file__).with_name("openvino_logits.py")
+        output_of(folder.parent / "venv/bin/python", script, folder / "openvino", ids, logits)
+        return list(torch.from_numpy(numpy.load(logits)))
+
+
+def load_candidate(folder: Path, name: str) -> tuple[Callable[..., list[torch.Tensor]], int]:
+    """What gives its logits for windows, and the bytes of its files, tokenizer included."""
+    if name == "openvino":
+        return partial(openvino_logits, folder), size_of(folder / name)
     load = lowbit_llm.AutoModelForCausalLM.from_pretrained
     if name in FORMATS:
         model = load(folder / "hf", load_in_low_bit=name)
         with tempfile.TemporaryDirectory() as saved:
             model.save_low_bit(saved)
-            return model, size_of(Path(saved))
+            return partial(logits_of, model), size_of(Path(saved))
     model = load(folder / name)
     is_ours = model.config.quantization_config.format is not None
-    return model if is_ours else lowbit_llm.dequantize(model), size_of(folder / name)
+    return partial(logits_of, model if is_ours else lowbit_llm.dequantize(model)), size_of(
+        folder / name
+    )
 
 
 def main() -> None:
@@ -87,6 +105,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("candidates", nargs="+")
     parser.add_argument("--all-texts", action="store_true", help="also KL on the other kinds")
+    parser.add_argument("--results", type=Path, help="a JSON file to update, for chart.py")
     arguments = parser.parse_args()
     texts = load_texts(arguments.folder / "hf", arguments.data)
     reference = reference_logits(arguments.folder, texts)
@@ -96,18 +115,17 @@ def main() -> None:
     original = perplexity(list(expected.split(list(map(len, windows)))), windows)
     print(f"| float32 | | | | {original.value:.2f} |")
     for name in arguments.candidates:
-        model, size = load_candidate(arguments.folder, name)
-        logits = logits_of(model, windows)
+        run, size = load_candidate(arguments.folder, name)
+        logits = run(windows)
         kl = estimate(divergences(expected, torch.cat(logits)))
         same = (expected.argmax(-1) == torch.cat(logits).argmax(-1)).float().mean()
         cells = [name, f"{size / 1e6:.1f}", f"{kl.value:.4f} ± {kl.error:.4f}", f"{same:.1%}"]
         cells.append(f"{perplexity(logits, windows).value:.2f}")
         for kind, own in texts.items():
-            cells.append(
-                f"{divergences(reference[kind], torch.cat(logits_of(model, own))).mean():.4f}"
-            )
+            cells.append(f"{divergences(reference[kind], torch.cat(run(own))).mean():.4f}")
         print(f"| {' | '.join(cells)} |", flush=True)
-        del model
+        record(arguments.results, {"KL": {name: kl.value}, "bytes": {name: size}})
+        del run
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from chart import record
 from peers import Figures, Runner, find_peers
 
 from lowbit_llm import AutoModelForCausalLM
@@ -40,8 +41,11 @@ def our_runner(folder: Path, name: str) -> Runner:
     return run
 
 
-def race(entrants: dict[str, dict[str, Runner]], row: str, rounds: int) -> None:
-    """Every setting runs in the first round. The others skip what was far behind."""
+def race(entrants: dict[str, dict[str, Runner]], row: str, rounds: int) -> dict[str, Figures]:
+    """Every setting runs in the first round. The others skip what was far behind.
+
+    Returns the best speeds, by kind and entrant.
+    """
     prompt, new, kinds = ROWS[row]
     results: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
 
@@ -72,6 +76,7 @@ def race(entrants: dict[str, dict[str, Runner]], row: str, rounds: int) -> None:
                 read, limit = (max(run[key] for run in runs) for key in ("read", "bandwidth"))
                 line += f"; reads {read / 1e9:.1f} of {limit / 1e9:.1f} GB/s ({read / limit:.0%})"
             print(line, flush=True)
+    return {f"{kind} {prompt}": {each: best(each, kind)[0] for each in entrants} for kind in kinds}
 
 
 def main() -> None:
@@ -86,6 +91,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="PEERS must hold an AVX2 llama.cpp")
+    parser.add_argument("--results", type=Path, help="a JSON file to update, for chart.py")
     arguments = parser.parse_args()
     if arguments.avx2:
         os.environ |= {"LOWBIT_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
@@ -99,7 +105,7 @@ def main() -> None:
         for peer, settings in peers.items():
             names = [n for n in settings if not re.search(arguments.skip, f"{row} {peer} {n}")]
             entrants |= {peer: {name: settings[name] for name in names}} if names else {}
-        race(entrants, row, arguments.rounds)
+        record(arguments.results, race(entrants, row, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from .nn.cache_argument import TakesOldCacheName
 from .nn.extend import extend
 from .nn.packed_module import HoldsPacked
 from .placement import place
+from .predictor import save_predictor
 from .quantize.config import METHOD
 from .quantize.dequantize import unpack_in_place
 from .quantize.quantizer import LowBitQuantizer
@@ -86,8 +87,13 @@ class SavesLowBit(nn.Module):
 
         Takes the arguments of transformers' `save_pretrained`.
         """
+        stock_save = super().save_pretrained  # type: ignore[misc]
+
+        def save(folder: Path, **options: Any) -> None:
+            stock_save(folder, **options)
+            save_predictor(self, folder)
+
         if is_main_process:
-            save = super().save_pretrained  # type: ignore[misc]
             save_checkpoint(self, save, self._lowbit_origin, Path(save_directory), **kwargs)
 
     save_low_bit = save_pretrained

@@ -8,15 +8,51 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from test_serve import serving
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_readme(tmp_path, monkeypatch, capsys):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    (tmp_path / "readme.py").write_text("\n".join(samples), "utf-8")
+@pytest.fixture
+def beside_a_save(smol_folder, tmp_path, monkeypatch):
+    (tmp_path / "smollm2-int4").symlink_to(smol_folder)
     monkeypatch.chdir(tmp_path)
-    runpy.run_path("readme.py")
+
+
+def run_samples(page, change=lambda code: code):
+    samples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+    Path("samples.py").write_text(change("\n".join(samples)), "utf-8")
+    runpy.run_path("samples.py")
+
+
+def test_readme(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_samples(ROOT / "README.md")
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "page", [page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")]
+)
+def test_docs(beside_a_save, capsys, page):
+    if page == "server.md":
+        with serving("smollm2-int4") as (http, _):
+            port = str(http.base_url.port)
+            run_samples(ROOT / "docs" / page, lambda code: code.replace("8000", port))
+    else:
+        run_samples(ROOT / "docs" / page)
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("bigdl_program", "stock_pipeline", "langchain_chat", "llamaindex_chat"),
+        *("embeddings", "compile_and_profile", "qlora", "ray_batch"),
+    ],
+)
+def test_with_other_libraries(beside_a_save, capsys, name):
+    runpy.run_path(str(ROOT / f"examples/{name}.py"))
     assert "Paris" in capsys.readouterr().out
 
 

@@ -22,8 +22,8 @@ ERRORS = {
     "int4": 0.083,
     "int3": 0.17,
     "int5": 0.046,
-    "int6": 0.023,
-    "int8": 0.006,  # plain rounding gives 2.6 / 32 / sqrt(12) = 0.0235
+    "int6": 0.023,  # plain rounding gives 2.6 / 32 / sqrt(12) = 0.0235
+    "int8": 0.006,
     "sym_int4": 0.098,
     "asym_int4": 0.093,
     "nf4": 0.095,

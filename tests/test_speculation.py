@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, MIXTURES, float_model, low_bit_model, random_ids
 
 import lowbit_llm
-from lowbit_llm.checkpoints.predictor import predictor_of
 from lowbit_llm.generation.draft_length import Acceptance, DraftPrice
 from lowbit_llm.generation.drafters import PromptLookup
+from lowbit_llm.predictor import predictor_of
 
 PROMPT = random_ids(1, 30).repeat(1, 2)
 SAMPLING = {"do_sample": True, "temperature": 0.4, "top_p": 0.9, "repetition_penalty": 1.1}

@@ -14,7 +14,6 @@ from ..kernels.memory import cache_in_huge_pages
 from ..nn.extend import Transient
 from .atomic import replacing_files
 from .origin import Origin
-from .predictor import save_predictor
 
 _SHARD_SIZE = "5GB"
 _LOCKS_MAPPED_FILES = sys.platform == "win32"
@@ -45,7 +44,7 @@ def _save_preprocessors(origin: Origin, folder: Path) -> None:
 def save_checkpoint(
     model: Any, save_pretrained: Callable[..., None], origin: Origin, folder: Path, **options: Any
 ) -> None:
-    """`save_pretrained` is transformers' own, and takes the options."""
+    """`save_pretrained` writes the model into a folder, and takes the options."""
     if options.get("push_to_hub"):
         raise ValueError("Save first and then call model.push_to_hub(repository).")
     if options.pop("safe_serialization", True) is False:
@@ -67,7 +66,6 @@ def save_checkpoint(
         with replacing_files(folder, re.compile(old_weights)) as staging:
             save_pretrained(staging, **options)
             _save_preprocessors(origin, staging)
-            save_predictor(model, staging)
     except Exception as error:
         # tokenizers reports a failed write as a bare Exception.
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):

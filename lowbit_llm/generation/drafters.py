@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache
 
-from ..checkpoints.predictor import Predictor
 from ..kernels.layers import chunk_bounds
 from ..nn.cache_argument import CACHE_ARGUMENT
+from ..predictor import Predictor
 from .steppers import cached_stepper, growing_cache, rope_boundary
 
 LONGEST_MATCH = 16

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.predictor import predictor_of
+from ..predictor import predictor_of
 from .draft_length import Acceptance, DraftPrice
 from .drafters import LONGEST_MATCH, Drafter, DraftModel, PredictorDrafter, PromptLookup
 from .steppers import CachedStepper, OnHidden, OnProgress, rope_boundary

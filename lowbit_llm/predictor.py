@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import MODEL_MAPPING
 
-from ..nn.extend import Transient
-from ..quantize.config import METHOD, LowBitConfig
-from ..quantize.request import Request, requesting
-from .files import read_checkpoint, read_tensors
-from .foreign import stored_quantization
-from .origin import Origin, find_file
-from .quantized.layers import read_quantized
+from .checkpoints.files import read_checkpoint, read_tensors
+from .checkpoints.foreign import stored_quantization
+from .checkpoints.origin import Origin, find_file
+from .checkpoints.quantized.layers import read_quantized
+from .nn.extend import Transient
+from .quantize.config import METHOD, LowBitConfig
+from .quantize.request import Request, requesting
 
 _FOLDER, _JOINT_FILE = "mtp", "joint.safetensors"
 _JOINT = ("enorm.weight", "hnorm.weight", "eh_proj.weight")
@@ -103,6 +103,7 @@ def predictor_of(model: Any) -> Predictor:
 
 
 def save_predictor(model: Any, folder: Path) -> None:
-    if (predictor := _find(model)) is not None:
+    is_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    if not is_adapter and (predictor := _find(model)) is not None:
         predictor.block.save_pretrained(folder / _FOLDER)
         save_file(predictor.joint, folder / _FOLDER / _JOINT_FILE)
