@@ -19,12 +19,13 @@ import torch
 from lowbit_llm.kernels import library
 
 _CTYPES = (ctypes.Structure, ctypes.Array, ctypes.c_int64)
+_frozen = []
 
 
 def live_regions():
     """(address, size, whether it may hold pointers, the owner), sorted."""
     found = {}
-    for each in gc.get_objects():
+    for each in _frozen + gc.get_objects():
         kind = type(each)
         if kind in (torch.Tensor, torch.nn.Parameter) and each.is_cpu:
             storage = each.untyped_storage()
@@ -87,6 +88,7 @@ _remote = RemoteLibrary(json.loads(os.environ["REMOTE_LIBRARY"]))
 library._library = lambda: _remote
 
 
-def pytest_runtest_setup():
+def pytest_collection_finish():
     """Keeps the list of live objects short."""
+    _frozen.extend(region[3] for region in live_regions())
     gc.freeze()

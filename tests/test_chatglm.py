@@ -14,6 +14,10 @@ from tiny import QUESTIONS, converse, last_call_was_fused, mean_kl, random_ids
 
 import lowbit_llm
 from lowbit_llm import AutoModel, AutoTokenizer
+from lowbit_llm.batching.job import Listener
+from lowbit_llm.batching.scheduler import Scheduler
+from lowbit_llm.serve.planner import Planner
+from lowbit_llm.serve.protocol import ChatRequest, parse
 
 GREEDY = {"do_sample": False, "max_new_tokens": 8}
 IDS = random_ids(1, 40) + 300
@@ -325,3 +329,24 @@ def test_what_is_refused(folders, tmp_path, fields, message):
     folder = rewritten(folders[2], tmp_path / "other", **fields)
     with pytest.raises(ValueError, match=message):
         AutoModel.from_pretrained(folder, load_in_4bit=True, trust_remote_code=True)
+
+
+@pytest.mark.parametrize("generation", [2, 3])
+def test_the_server_chats_and_enforces_a_schema(folders, generation):
+    model = AutoModel.from_pretrained(folders[generation], load_in_4bit=True)
+    tokenizer = AutoTokenizer.from_pretrained(folders[generation])
+    planner, scheduler = Planner(model, tokenizer, 200, {}), Scheduler(model, 2, None, 48)
+
+    def reply(**fields):
+        body = {"messages": [{"role": "user", "content": "你好"}], "temperature": 0} | fields
+        [choice] = planner.plan(parse(ChatRequest, json.dumps(body).encode()), Listener())
+        scheduler.submit(choice.job)
+        while not choice.job.has_ended:
+            scheduler.step()
+        assert choice.job.error is None
+        return choice.job.completion.text
+
+    assert reply(max_tokens=8).strip() == model.chat(tokenizer, "你好", **GREEDY)[0]
+    schema = {"schema": {"const": {"城市": "北京 1"}}}
+    text = reply(response_format={"type": "json_schema", "json_schema": schema})
+    assert json.loads(text) == {"城市": "北京 1"}

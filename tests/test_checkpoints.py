@@ -272,3 +272,16 @@ def test_unusual_models_round_trip_and_generate(tmp_path, family, fields):
         IDS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
     )
     assert relative_error(generated.logits[0], model(IDS).logits[:, -1]) < 0.05
+
+
+def test_where_mapped_files_are_locked_a_model_leaves_them_before_saving(folder, monkeypatch):
+    def replace(source, target, real=os.replace):
+        assert str(target) not in Path("/proc/self/maps").read_text("utf-8")
+        real(source, target)
+
+    model = AutoModelForCausalLM.load_low_bit(folder)
+    expected = model(IDS).logits
+    monkeypatch.setattr("lowbit_llm.checkpoints.save._LOCKS_MAPPED_FILES", True)
+    monkeypatch.setattr(os, "replace", replace)
+    model.save_low_bit(folder)
+    assert torch.equal(model(IDS).logits, expected) and torch.equal(logits_from(folder), expected)

@@ -92,3 +92,12 @@ def test_errors_are_one_message(run, arguments, message):
 
 def test_control_codes_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\x9b1m\x07\r\u202e\tb\n你👩‍👧") == "a[2J1m\tb\n你👩‍👧"
+
+
+def test_a_console_that_is_not_utf8(smol_folder, monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr("sys.stdout", console)
+    text = "你好 你好 你好 你好"
+    assert cli.main(["generate", str(smol_folder), text, "--raw", "--max-new-tokens", "8"]) == 0
+    console.flush()
+    assert rb"\u4f60" in console.buffer.getvalue()

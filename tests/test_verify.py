@@ -89,7 +89,7 @@ def test_a_stale_table_that_only_generate_uses(monkeypatch):
     monkeypatch.setattr(
         FusedDecoder,
         "rotary_tables",
-        lambda self, ids: honest(self, ids.clamp(max=230) if ids.shape[1] == 64 else ids),
+        lambda self, ids: honest(self, ids.clamp(max=230) if 64 < ids.shape[1] < 80 else ids),
     )
     first = failures(low_bit_model())["long generation"]
     assert (first.layer, first.position) == ("the cache of model.layers.0", 231)

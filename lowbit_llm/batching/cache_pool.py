@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import psutil
 import torch
 
 from ..chat.fingerprint import fingerprint
@@ -12,6 +11,7 @@ from ..chat.token_stream import RecordingStepper
 from ..generation.drafters import common_length
 from ..kernels.structs import PAGE_TOKENS
 from ..nn.cache import PagedLayer
+from ..quantize.memory_check import available_bytes
 
 _MOST_IDLE = 64
 
@@ -45,7 +45,7 @@ class CachePool:
     def __init__(self, model: Any, budget: int | None) -> None:
         self._model, self._identity = model, fingerprint(model)
         self.token_bytes = _token_bytes(model, self.new_cache())
-        budget = psutil.virtual_memory().available // 4 if budget is None else budget
+        budget = available_bytes() // 4 if budget is None else budget
         self.capacity = budget // self.token_bytes // PAGE_TOKENS * PAGE_TOKENS
         if not self.capacity:
             raise ValueError(

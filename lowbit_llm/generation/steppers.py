@@ -239,7 +239,8 @@ class UncachedStepper:
 
     def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
         self._fed.append(ids)
-        logits = self._model(input_ids=torch.cat(self._fed, dim=1), use_cache=False).logits
+        text = torch.cat(self._fed, dim=1).to(self._model.device)
+        logits = self._model(input_ids=text, use_cache=False).logits
         if on_progress is not None:
             on_progress(ids.shape[1])
-        return logits[:, -1].float()  # type: ignore[no-any-return]
+        return logits[:, -1].float().cpu()  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..formats import FORMATS
-from ..formats.rounded import repack
+from ..formats.rounded import RoundedMatrix, repack
 from ..kernels.library import NotFiniteError
 from ..kernels.memory import return_freed_memory
 from ..models.patch import fuse, unfuse
@@ -33,31 +33,37 @@ _SENSITIVITY_WINDOWS, _SENSITIVITY_TOKENS = 12, 192
 _BEST_GROWTH = 1.025
 
 
+def _repack(weight: Weight, matrices: list[RoundedMatrix]) -> str | None:
+    """Returns a notice, if the values have changed."""
+    try:
+        weight.install(repack(matrices))
+    except NotFiniteError:
+        raise not_finite_error(weight.name) from None
+    return matrices[0].notice
+
+
+def _pin_to_close_format(weight: Weight, source: Source) -> str:
+    """For values that no format holds exactly. Returns a notice."""
+    is_computed = isinstance(source, ComputedSource)
+    stored_as, format = source.details[1:3] if is_computed else ("mixed formats", "sym_int8")
+    weight.format, weight.is_pinned = FORMATS[format], True
+    error = "2%" if format == "int6" else "0.6%"
+    return f"Weights in {stored_as} are converted to {format}, which changes them by about {error}"
+
+
 def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:
     """Packs what the checkpoint has rounded already. Returns the weights that are left to round."""
-    left, notices = [], dict[str, str]()  # each with a weight that it applies to
+    left, notices = [], dict[str | None, str]()  # each with a weight that it applies to
     for weight in weights:
         sources = [piece for piece in weight.pieces()[0] if isinstance(piece, Source)]
         if weight.is_pinned or not sources:
             left += [weight] if weight.is_pinned or config.format else []
         elif matrices := weight.rounded_already():
-            try:
-                weight.install(repack(matrices))
-            except NotFiniteError:
-                raise not_finite_error(weight.name) from None
-            notices |= {matrices[0].notice: weight.name} if matrices[0].notice else {}
+            notices[_repack(weight, matrices) or None] = weight.name
         else:
-            is_computed = isinstance(sources[0], ComputedSource)
-            stored_as, format = (
-                sources[0].details[1:3] if is_computed else ("mixed formats", "sym_int8")
-            )
-            weight.format, weight.is_pinned = FORMATS[format], True
-            error = "2%" if format == "int6" else "0.6%"
-            notices[
-                f"Weights in {stored_as} are converted to {format}, "
-                f"which changes them by about {error}"
-            ] = weight.name
+            notices[_pin_to_close_format(weight, sources[0])] = weight.name
             left.append(weight)
+    notices.pop(None, None)
     for notice, name in notices.items():
         warnings.warn(f"{notice} ({name}, for one).", stacklevel=2)
     tuned = config.quality == "best" or config.memory_budget or config.format not in (None, "int4")
@@ -211,7 +217,9 @@ def convert_model(
         if is_best:
             ids = _with_own_text(draft, tokenizer, None if documents is None else ids)
             source = "written by the model" if documents is None else source
-        budget = config.memory_budget or int(_other_bytes(draft, []) * _BEST_GROWTH)
+        budget = config.memory_budget or int(
+            sum(p.nbytes for p in draft.parameters()) * _BEST_GROWTH
+        )
         fit_formats(weights, _sensitivity(model, draft, weights, ids), budget - others)
         del draft
     if ids is not None:

@@ -90,7 +90,6 @@ class Service:
         return self._planner.vocabulary.decode_bytes([token])
 
     async def warm_up(self) -> None:
-        self._token_bytes(0)
         _, responder = await self._start(CompletionRequest(prompt=[0], max_tokens=2))
         await responder.whole()
 

@@ -34,7 +34,8 @@ def byte_vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> LLTokeniz
     if tokenizer.is_fast:
         return llguidance.hf.from_tokenizer(tokenizer, size, stop_ids or None)
     pieces = list(map(_piece_bytes, tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))))
-    special = {*tokenizer.all_special_ids, *stop_ids}
+    special = {*tokenizer.all_special_ids, *stop_ids, *range(len(pieces), size)}
+    pieces += [b"<unused>"] * (size - len(pieces))
 
     class Pieces(SimpleNamespace):
         def __call__(self, text: bytes) -> list[int]:

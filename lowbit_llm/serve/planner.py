@@ -93,6 +93,8 @@ class Planner:
         if not request.stream and (request.stream_options or request.return_progress):
             raise ApiError(400, "stream_options and return_progress need stream: true.", "stream")
         try:
+            if getattr(request, "logprobs", None) is not None:
+                self.vocabulary  # noqa: B018 (made here, and not on the event loop)
             if isinstance(request, ChatRequest):
                 return self._chat(request, listener)
             assert isinstance(request, CompletionRequest)

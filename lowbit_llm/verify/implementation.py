@@ -4,7 +4,6 @@ Rounding activations and the cache is the only intended difference. So the refer
 time with that rounding, and our error is measured in units of the noise that this shows.
 """
 
-import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +13,10 @@ from transformers import DynamicCache
 
 from ..generation.steppers import rope_boundary, use_pages
 from ..models.decoder import FusedDecoder
-from ..models.patch import unfuse
 from ..nn.cache import holds_every_token
 from ..nn.packed_module import HoldsPacked
 from ..report import explain
-from .reference import RoundingCache, dequantized_twin, round_inputs
+from .reference import RoundingCache, dequantized_twin, round_inputs, unfused_twin
 from .results import Check, Parting
 from .trace import Trace, find_stages, trace
 
@@ -223,10 +221,7 @@ def check_implementation(
     short = prompt[:, :_SHORT_TOKENS]
     reference, variants = _Reference(model, twin, short, slice(None)), {"optimize_model on": model}
     if any(isinstance(module, FusedDecoder) for module in model.modules()):
-        plain = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-        unfuse(plain)
-        plain._lowbit_cache_format = None
-        variants["optimize_model off"] = plain
+        variants["optimize_model off"] = unfused_twin(model)
     else:
         variants = {"own forwards": model}
     for name, variant in variants.items():

@@ -52,11 +52,17 @@ class _DecodesExperts(nn.Module):
         raise ValueError("the reference does not use the native kernel")
 
 
-def dequantized_twin(model: Any) -> Any:
-    """What `dequantize` gives, but sharing the packed weights and decoding them as it goes."""
+def unfused_twin(model: Any) -> Any:
+    """Shares the model's weights, and runs transformers' own forwards and cache."""
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     unfuse(twin)
     twin._lowbit_cache_format = None
+    return twin
+
+
+def dequantized_twin(model: Any) -> Any:
+    """What `dequantize` gives, but sharing the packed weights and decoding them as it goes."""
+    twin = unfused_twin(model)
     for name, module in list(twin.named_modules()):
         if isinstance(module, PackedModule) and not isinstance(module, LowBitEmbedding):
             extend(module, _DecodesToMultiply)
