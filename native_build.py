@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -41,7 +42,12 @@ def own_compiler(platform: str, platform_tag: str) -> list[str]:
     return [*compiler, "-fopenmp"] if platform == "linux" else compiler
 
 
-def build(compiler: list[str], library: Path, extra_flags: tuple[str, ...] = ()) -> None:
+def build(
+    compiler: list[str],
+    library: Path,
+    extra_flags: Sequence[str] = (),
+    sources: Sequence[Path] = SOURCES,
+) -> None:
     command = [*compiler, *FLAGS, *extra_flags]
     library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -51,5 +57,5 @@ def build(compiler: list[str], library: Path, extra_flags: tuple[str, ...] = ())
             subprocess.run([*command, "-c", str(source), "-o", output], check=True)
             return output
 
-        objects = list(pool.map(compile_source, SOURCES))
+        objects = list(pool.map(compile_source, sources))
         subprocess.run([*command, "-shared", *objects, "-o", str(library)], check=True)

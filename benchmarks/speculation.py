@@ -1,9 +1,10 @@
 """Tokens per second with and without drafts, in close pairs.
 
-usage: python benchmarks/speculation.py SAVED_MODEL SAVED_DRAFT_MODEL TEXT_FILE
+usage: python benchmarks/speculation.py SAVED_MODEL SAVED_DRAFT_MODEL TEXT_FILE [TASK ...]
 """
 
 import inspect
+import re
 import statistics
 import sys
 import textwrap
@@ -19,10 +20,13 @@ def main() -> None:
     model, draft = map(lowbit_llm.AutoModelForCausalLM.load_low_bit, sys.argv[1:3])
     tokenizer = lowbit_llm.AutoTokenizer.from_pretrained(sys.argv[1])
     text = max(Path(sys.argv[3]).read_text(encoding="utf-8")[:6000].splitlines(), key=len)[:900]
+    clean = re.sub(r" (?=[,.)])|(?<=\() |<unk> ", "", text)
     code = inspect.getsource(textwrap.indent)
     tasks = {
         "editing": f"Rename `prefix` to `margin` here, and give the whole function.\n\n{code}",
-        "quoting": f"Repeat this text word for word.\n\n{text}",
+        "quoting": f"Repeat this text word for word.\n\n{clean}",
+        # WikiText has spaces around its punctuation, which the model removes every few tokens.
+        "quoting with corrections": f"Repeat this text word for word.\n\n{text}",
         "chat, advice": "How should I prepare for a long bicycle trip?",
         "chat, story": "Write a story about a lighthouse keeper.",
     }
@@ -32,7 +36,8 @@ def main() -> None:
         chat = lowbit_llm.Chat(model, tokenizer, max_new_tokens=TOKENS, do_sample=False, **options)
         return chat.send(task), chat.stats[0]
 
-    for name, task in tasks.items():
+    for name in sys.argv[4:] or tasks:
+        task = tasks[name]
         rounds = [{key: run(task, each) for key, each in drafters.items()} for _ in range(ROUNDS)]
         assert len({reply for each in rounds for reply, _ in each.values()}) == 1
         for key in drafters:

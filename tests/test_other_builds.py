@@ -25,6 +25,8 @@ KERNEL_TESTS = [
     "test_adapters.py::test_the_fused_adapter_matches_peft_and_ignores_chunks",
 ]
 SOME_FAMILIES = "not tiny_models or llama or gemma2 or glm4 or qwen3"
+ARM = ("neon", "neon_dotprod", "neon_i8mm")
+ALL_ISAS = [source.parent.name for source in native_build.SOURCES]
 SERVER_SOURCE = str(TESTS / "native/serve_calls.cpp")
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates x86 CPUs")
@@ -64,10 +66,18 @@ def needs(option, *programs):
     )(pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")(test))
 
 
-def build(compiler, library, *flags):
-    """Without unrolling, it compiles several times faster."""
-    native_build.build(compiler, library, ("-O1", "-DLOWBIT_UNROLL=", "-w", *flags))
-    return str(library)
+def build(compiler, output, isas, *flags):
+    """To save time, nothing is unrolled, and instruction sets that will not run are left empty."""
+    sources = []
+    for source in native_build.SOURCES:
+        isa = source.parent.name
+        if source.name == "target.cpp" and isa not in isas:
+            table = f"k{isa.title().replace('_', '')}Target"
+            text = f'#include "{source.parents[2]}/target.h"\nconst Target {table}{{}};\n'
+            (source := output.with_name(f"{isa}.cpp")).write_text(text)
+        sources.append(source)
+    native_build.build(compiler, output, ("-O1", "-DLOWBIT_UNROLL=", "-w", *flags), sources)
+    return str(output)
 
 
 def run_kernel_tests(environment, *arguments):
@@ -86,7 +96,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {
-        "LOWBIT_LIBRARY": build(["g++"], tmp_path / "liblowbit.so", *flags),
+        "LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", library.supported_isas(), *flags),
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
@@ -98,8 +108,8 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
 @pytest.mark.skipif("avx2" not in library.supported_isas(), reason="the stand-ins use AVX2")
 def test_vnni_and_amx_with_stand_ins_for_their_instructions(tmp_path):
     flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
-    environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "liblowbit.so", *flags)}
-    lacking = {"amx", "avx512_vnni", "avx_vnni"} - set(library.supported_isas()) or {"amx"}
+    lacking = {"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.supported_isas())
+    environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", lacking, *flags)}
     run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and ({SOME_FAMILIES})")
     refused = subprocess.run(
         [sys.executable, "-m", "lowbit_llm", "info"],
@@ -120,7 +130,7 @@ def run_remotely(command, *arguments, **environment):
 def test_arm_with_and_without_each_extension(tmp_path):
     """Built without OpenMP, so that it also tests the thread pool of Windows and macOS."""
     compiler, server = "aarch64-linux-gnu-g++", str(tmp_path / "serve_calls")
-    program = [server, build([compiler], tmp_path / "liblowbit.so")]
+    program = [server, build([compiler], tmp_path / "liblowbit.so", ARM)]
     subprocess.check_call([compiler, "-O1", SERVER_SOURCE, "-o", server])
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
     for cpu, found, tested in [
@@ -145,5 +155,5 @@ def test_the_windows_library_under_wine(tmp_path):
 @needs("--run-cross-builds")
 @pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-macos"])
 def test_the_macos_library_builds(tmp_path, target):
-    built = Path(build(native_build.zig(target), tmp_path / "liblowbit.dylib")).read_bytes()
+    built = Path(build(native_build.zig(target), tmp_path / "lib.dylib", ALL_ISAS)).read_bytes()
     assert built.startswith(b"\xcf\xfa\xed\xfe") and b"_lowbit_run_layers" in built

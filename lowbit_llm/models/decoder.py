@@ -25,6 +25,7 @@ logger = logging.get_logger("transformers.lowbit_llm")
 _rotary_lock = threading.Lock()
 
 _EXACT_ATTENTION = (None, "sdpa", "eager")
+_CHECKPOINTING = "gradient checkpointing is on"
 
 
 @dataclass
@@ -104,7 +105,7 @@ class FusedDecoder(nn.Module):
         if self.training and any(getattr(config, name) for name in dropouts):
             return "dropout is active in training mode"
         if self.training and self.gradient_checkpointing:
-            return "gradient checkpointing is on"
+            return _CHECKPOINTING
         return None
 
     @torch.compiler.disable
@@ -131,6 +132,11 @@ class FusedDecoder(nn.Module):
         batch, tokens, _ = hidden.shape
         use_cache = self.config.use_cache if use_cache is None else use_cache
         use_cache = use_cache and not (self.training and self.gradient_checkpointing)
+        if self.training and self.gradient_checkpointing and cache is None:
+            # A plan would copy the adapters after every step, and then not be used.
+            self._lowbit_last_reasons.value = [_CHECKPOINTING] * len(self.layers)
+            inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+            return super().forward(inputs_embeds=hidden, use_cache=False, **inputs, **kwargs)
         plan = self.fusion_plan()
 
         keeps_cache = cache is not None or use_cache
