@@ -107,12 +107,12 @@ def random_matrix(format, rows, columns, codes=None, ordered=False):
 @pytest.mark.parametrize("rows, columns, ordered", [(37, 600, False), (16, 100, True)])
 def test_every_stored_format_keeps_its_values(isa, name, rows, columns, ordered):
     matrix = random_matrix(STORED_FORMATS[name], rows, columns, ordered=ordered)
-    weight, inputs = repack([matrix]), torch.randn(14, columns)
+    weight, inputs = repack([matrix]), torch.randn(43, columns)
     assert torch.equal(decode(weight), reference.decode(weight))
     assert matrix.format.rotated or torch.equal(decode(weight), matrix.values())
     expected = reference.linear(weight, inputs)
     assert matrix.format.rotated or relative_error(expected, inputs @ matrix.values().T) < 0.03
-    for tokens in (1, 2, 3, 4, 5, 6, 14):
+    for tokens in (1, 2, 3, 4, 5, 6, 14, 43):
         assert torch.equal(kernels.linear(weight.to_struct(), inputs[:tokens]), expected[:tokens])
 
 
@@ -155,10 +155,12 @@ def test_the_largest_sums_do_not_overflow(isa, name):
     weight = repack(
         [random_matrix(format, 32, 128, torch.tensor(ends, dtype=torch.uint8).repeat(128, 16).T)]
     )
-    flat = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
-    inputs = (reference.rotate(flat) if format.rotated else flat).repeat(4, 2)
+    # Flat inputs give the largest dot products, and lone ones the largest input plus level.
+    shapes = torch.cat([torch.ones(1, 64), torch.eye(64)[::4]])
+    shapes = torch.stack([shapes, -shapes], 1).flatten(0, 1)
+    inputs = (reference.rotate(shapes) if format.rotated else shapes).repeat(1, 2)
     inputs = inputs / weight.input_scale
-    for tokens in (2, 8):
+    for tokens in (2, 8, 34):
         actual = kernels.linear(weight.to_struct(), inputs[:tokens])
         assert torch.equal(actual, reference.linear(weight, inputs[:tokens]))
 

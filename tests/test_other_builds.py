@@ -88,6 +88,13 @@ def run_kernel_tests(environment, *arguments):
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
 
 
+@pytest.mark.skipif("avx512_vnni" not in library.supported_isas(), reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize("pairing", "01")
+def test_both_tiles_of_avx512_whichever_is_quicker_here(pairing):
+    names = "every_stored_format or largest_sums or ignores_its_batch"
+    run_kernel_tests({"LOWBIT_PAIRING": pairing}, "-k", f"avx512_vnni and ({names})")
+
+
 @needs("--run-builds")
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
@@ -99,6 +106,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", library.supported_isas(), *flags),
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
+        "LOWBIT_PAIRING": "1",
     }
     run_kernel_tests(environment, "-k", SOME_FAMILIES)
 
@@ -110,6 +118,7 @@ def test_vnni_and_amx_with_stand_ins_for_their_instructions(tmp_path):
     flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
     lacking = {"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.supported_isas())
     environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", lacking, *flags)}
+    environment["LOWBIT_PAIRING"] = "1"
     run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and ({SOME_FAMILIES})")
     refused = subprocess.run(
         [sys.executable, "-m", "lowbit_llm", "info"],

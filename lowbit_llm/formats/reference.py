@@ -44,7 +44,7 @@ def round_inputs(weight: PackedWeight, inputs: torch.Tensor) -> tuple[torch.Tens
     values = padded.unflatten(-1, (-1, GROUP_SIZE))
     if weight.format.rotated:
         values = rotate(values)
-    scales = values.abs().amax(-1, keepdim=True) / 127
+    scales = values.abs().amax(-1, keepdim=True) / weight.format.input_bound
     if weight.format.level_bound <= NARROW_BOUND:
         # Inputs 0, 1 of every four, and inputs 2, 3, must each give a 16-bit dot product.
         sums = values.abs()

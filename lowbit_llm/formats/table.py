@@ -41,6 +41,15 @@ class Format:
         return max(map(abs, self.levels))
 
     @property
+    def input_bound(self) -> int:
+        """Where it costs little, a level plus an input fits a byte, so that products can pair up.
+
+        Rotated inputs have no outliers, and seldom reach the bound.
+        """
+        is_cheap = self.level_bound <= (NARROW_BOUND if self.rotated else 16) and self.parts <= 2
+        return 127 - self.level_bound if is_cheap else 127
+
+    @property
     def fields(self) -> int:
         """Scales, and perhaps minimums."""
         return 2 if self.minimum else 1
@@ -68,7 +77,7 @@ class Format:
 
     def to_struct(self) -> structs.Format:
         table = (self.levels * 2)[:16] if self.bits <= 5 else ()
-        settings = self.scale_type, self.minimum, self.rotated, self.level_bound
+        settings = self.scale_type, self.minimum, self.rotated, self.level_bound, self.input_bound
         return structs.Format(self.bits, self.parts, *settings, table)
 
 

@@ -10,6 +10,9 @@ struct alignas(16) InputGroup {
   float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
 };
 
+// Adds what the instruction set's ManyTokens needs beyond that, and is defined beside it.
+LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rounded);
+
 // Groups are stored [tile of kTileTokens tokens][group][token], the order in which a tile reads.
 struct RoundedInput {
   InputGroup* groups;
@@ -53,7 +56,7 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
     magnitudes[i] = magnitude(values[i]);
     largest = greater(largest, magnitudes[i]);
   }
-  float scale = largest_lane(largest) / 127;
+  float scale = largest_lane(largest) / static_cast<float>(matrix.format.input_bound);
 
   // The first pairs of all quads, and the second pairs, must each give a dot product that fits 16
   // bits with any narrow weights. 17 allows for rounding 32 values. All instruction sets obey this,
@@ -77,9 +80,10 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
   for (int i = 0; i < kGroupVectors; i += 4)
     store(rounded.values + i * kLanes, to_int8s(integers + i));
   rounded.scale = finite ? scale : std::numeric_limits<float>::quiet_NaN();
-  if (matrix.format.parts == 1) return sum_parts<1>(integers, narrow, rounded);
-  if (matrix.format.parts == 2) return sum_parts<2>(integers, narrow, rounded);
-  sum_parts<4>(integers, narrow, rounded);
+  if (matrix.format.parts == 1) sum_parts<1>(integers, narrow, rounded);
+  if (matrix.format.parts == 2) sum_parts<2>(integers, narrow, rounded);
+  if (matrix.format.parts == 4) sum_parts<4>(integers, narrow, rounded);
+  prepare_for_many_tokens(matrix.format, rounded);
 }
 
 // Whether two matrices that take the same floats can also share the rounded input.

@@ -62,16 +62,18 @@ class Geometry {
 };
 
 // What prefill unpacks weights to, once for all its tokens: a byte per level, and float scales.
+// An instruction set may keep a start for each row's sums beside them.
 template <int Parts>
 struct UnpackedGeometry {
   static constexpr int kMinimumsAt = Parts * kPanelRows * sizeof(float);
-  static constexpr int kBlockBytes = 2 * kMinimumsAt + kPanelRows * kGroupSize;
+  static constexpr int kStartsAt = 2 * kMinimumsAt;
+  static constexpr int kBlockBytes = 3 * kMinimumsAt + kPanelRows * kGroupSize;
   bool with_minimum;
 
   LOWBIT_INLINE bool has_minimum() const { return with_minimum; }
   static constexpr int64_t panel_bytes(int64_t groups) { return groups * kBlockBytes; }
   static constexpr int64_t block_at(int64_t group) { return group * kBlockBytes; }
-  static constexpr int codes_at() { return 2 * kMinimumsAt; }
+  static constexpr int codes_at() { return 3 * kMinimumsAt; }
   static constexpr int scales_at(int part, int row) { return (part * kPanelRows + row) * 4; }
   static LOWBIT_INLINE Floats scales(const uint8_t* block, int64_t, int part, int row) {
     return load<Floats>(block + scales_at(part, row));

@@ -18,11 +18,11 @@ void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const Roun
   const int64_t lines =
       passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
   const bool direct = input.tokens <= kDirectTokens;
-  const ManyTokens<typename L::Unpacked> many_tokens(!direct);
+  const ManyTokens<typename L::Unpacked> many_tokens(matrix.format, !direct);
   for (int64_t row = begin * kTileRows; row < end * kTileRows; row += kTileRows) {
     const TileWeights packed(matrix.panels, panel_bytes, row, matrix.rows);
     const TileWeights weights =
-        direct ? packed : unpack_tile<L>(packed, places, table, groups, unpack_buffer);
+        direct ? packed : unpack_tile<L>(packed, places, table, groups, unpack_buffer, many_tokens);
     int64_t next = (row + kTileRows) / kPanelRows * panel_bytes;
     const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
                                       divide_up(matrix.rows, kPanelRows) * panel_bytes);

@@ -60,6 +60,45 @@ LOWBIT_INLINE void write_outputs(Floats totals, const TileOutput& output, int to
   store_first(to, totals, count);
 }
 
+// The exact sums of a group's parts, which must be asked for in order.
+template <class L>
+class PartSums {
+ public:
+  // `ahead` is how far in advance packed codes are fetched.
+  template <int Tokens>
+  LOWBIT_INLINE void compute(Ints (&sums)[Tokens][kTileVectors], const TileWeights& weights,
+                             const uint8_t* const (&codes)[kTileVectors], Bytes table,
+                             const InputGroup* inputs, int part, int64_t ahead) {
+    LOWBIT_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      LOWBIT_UNROLL
+      for (int vector = 0; vector < kTileVectors; ++vector)
+        sums[token][vector] = splat_int(inputs[token].dot_start[part]);
+    }
+    rearrange(sums);
+    LOWBIT_UNROLL
+    for (int within = 0; within < L::kQuadsPerPart; within += kQuadsAtOnce) {
+      const int first_quad = part * L::kQuadsPerPart + within;
+      Bytes levels[kQuadsAtOnce][kTileVectors];
+      LOWBIT_UNROLL
+      for (int index = 0; index < kQuadsAtOnce * kTileVectors; ++index) {
+        const int step = index / kTileVectors, vector = index % kTileVectors;
+        const int quad = first_quad + step, line = quad % L::kQuadsPerStep;
+        if (L::kPacked && vector < kTilePanels && line < L::kLines) {
+          prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
+        }
+        levels[step][vector] =
+            readers_[vector].levels(codes[vector], quad, weights.row(vector), table);
+      }
+      add_products<L::kNarrow>(sums, levels, inputs, first_quad);
+    }
+    rearrange(sums);
+  }
+
+ private:
+  typename L::Reader readers_[kTileVectors];
+};
+
 template <class L, int Tokens>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
@@ -68,9 +107,14 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
   using PartDot = Dot<L::kNarrow>;
   const int64_t panel_bytes = places.panel_bytes(groups);
   Floats totals[Tokens][kTileVectors] = {};
+  // The outputs of many tokens do not stay in cache, and waiting for them would stall the next
+  // tile.
+  for (int line = 0; !L::kPacked && line < Tokens * kTilePanels; ++line) {
+    prefetch(output.values + line / kTilePanels * output.stride, line % kTilePanels * kLineBytes);
+  }
   for (int64_t group = 0; group < groups; ++group, inputs += Tokens) {
     const uint8_t *blocks[kTileVectors], *codes[kTileVectors];
-    typename L::Reader readers[kTileVectors];
+    PartSums<L> part_sums;
     LOWBIT_UNROLL
     for (int vector = 0; vector < kTileVectors; ++vector) {
       blocks[vector] = weights.start(vector) + places.block_at(group);
@@ -93,30 +137,7 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
     LOWBIT_UNROLL
     for (int part = 0; part < L::kParts; ++part) {
       Ints sums[Tokens][kTileVectors];
-      LOWBIT_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        LOWBIT_UNROLL
-        for (int vector = 0; vector < kTileVectors; ++vector)
-          sums[token][vector] = splat_int(inputs[token].dot_start[part]);
-      }
-      rearrange(sums);
-      LOWBIT_UNROLL
-      for (int within = 0; within < L::kQuadsPerPart; within += kQuadsAtOnce) {
-        const int first_quad = part * L::kQuadsPerPart + within;
-        Bytes levels[kQuadsAtOnce][kTileVectors];
-        LOWBIT_UNROLL
-        for (int index = 0; index < kQuadsAtOnce * kTileVectors; ++index) {
-          const int step = index / kTileVectors, vector = index % kTileVectors;
-          const int quad = first_quad + step, line = quad % L::kQuadsPerStep;
-          if (L::kPacked && vector < kTilePanels && line < L::kLines) {
-            prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
-          }
-          levels[step][vector] =
-              readers[vector].levels(codes[vector], quad, weights.row(vector), table);
-        }
-        add_products<L::kNarrow>(sums, levels, inputs, first_quad);
-      }
-      rearrange(sums);
+      part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
       Floats scales[kTileVectors];
       LOWBIT_UNROLL
@@ -163,9 +184,9 @@ constexpr int64_t unpack_buffer_bytes(int64_t groups) {
   return kTilePanels * UnpackedGeometry<kMostParts>::panel_bytes(groups);
 }
 
-template <class L>
+template <class L, class Many>
 TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes table,
-                        int64_t groups, uint8_t* buffer) {
+                        int64_t groups, uint8_t* buffer, const Many& many_tokens) {
   using Unpacked = typename L::Unpacked;
   using To = typename Unpacked::Places;
   const TileWeights unpacked(buffer, To::panel_bytes(groups), 0, kTileRows);
@@ -188,6 +209,7 @@ TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes 
         store(to + To::codes_at() + Unpacked::lines_at(quad, to_row),
               reader.levels(from + places.codes_at(), quad, from_row, table));
       }
+      many_tokens.prepare_block(to);
     }
   }
   return unpacked;

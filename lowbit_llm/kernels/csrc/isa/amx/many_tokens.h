@@ -12,10 +12,12 @@ struct alignas(64) TileConfiguration {
 // GCC's tile intrinsics do not tell the compiler which memory they touch.
 LOWBIT_INLINE void publish(const void* data) { asm volatile("" : : "r"(data) : "memory"); }
 
+LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputGroup&) {}
+
 template <class L>
 class ManyTokens {
  public:
-  explicit ManyTokens(bool will_run) : will_run_(will_run) {
+  ManyTokens(const Format&, bool will_run) : will_run_(will_run) {
     if (!will_run) return;
     TileConfiguration tiles;
     for (const int tile : {0, 1, 2, 3, 4}) {
@@ -28,6 +30,8 @@ class ManyTokens {
   ~ManyTokens() {
     if (will_run_) _tile_release();
   }
+
+  LOWBIT_INLINE void prepare_block(uint8_t*) const {}
 
   // With fewer than 16 tokens, the tile's other rows hold whatever follows, and are not used.
   __attribute__((noinline)) void multiply(int tokens, const TileWeights& weights,

@@ -10,6 +10,7 @@ namespace {
 constexpr int kTileTokens = 8;
 constexpr int kDirectTokens = 24;
 
+#define LOWBIT_MANY_TOKENS "../isa/avx512_vnni/many_tokens.h"
 #include "../../generic/kernels.h"
 
 }  // namespace
