@@ -65,6 +65,10 @@ def test_version_1_opens_with_the_same_values():
         assert torch.equal(values[:3], expected[name]), name
 
 
+def test_whoever_may_read_the_config_may_read_the_weights(folder):
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+
 def test_loading_maps_the_file(folder):
     from lowbit_llm.kernels.memory import is_file_backed
 

@@ -61,6 +61,9 @@ def replacing_files(folder: Path, superseded: re.Pattern[str]) -> Iterator[Path]
             if superseded.fullmatch(file.name) and not (staging / file.name).exists()
         ]
         (staging / _OBSOLETE_LIST).write_text("\n".join(obsolete), encoding="utf-8")
+        # safetensors ignores the umask, and leaves files that a server's account could not read.
+        for path in staging.rglob("*.safetensors"):
+            shutil.copymode(staging / _OBSOLETE_LIST, path)
         for path in (*staging.rglob("*"), staging):
             _flush(path)
         staging.rename(folder / _COMMITTED)

@@ -99,12 +99,35 @@ class PartSums {
   typename L::Reader readers_[kTileVectors];
 };
 
+template <class L, bool HasMinimum, int Tokens>
+LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][kTileVectors],
+                              const Ints (&sums)[Tokens][kTileVectors], const TileWeights& weights,
+                              const typename L::Places& places,
+                              const uint8_t* const (&blocks)[kTileVectors],
+                              const InputGroup* inputs, int64_t group, int part) {
+  LOWBIT_UNROLL
+  for (int vector = 0; vector < kTileVectors; ++vector) {
+    const int row = weights.row(vector);
+    const Floats scales = places.scales(blocks[vector], group, part, row);
+    const Floats minimums =
+        HasMinimum ? places.minimums(blocks[vector], group, part, row, scales) : Floats{};
+    LOWBIT_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      Floats& total = totals[token][vector];
+      total = fused_multiply_add(to_floats(Dot<L::kNarrow>::finish(sums[token][vector])),
+                                 scales * inputs[token].scale, total);
+      if (!HasMinimum) continue;
+      total = fused_multiply_add(minimums, splat(inputs[token].total[part % kMostPartsWithMinimum]),
+                                 total);
+    }
+  }
+}
+
 template <class L, int Tokens>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
                                              const TileOutput& output, const Upcoming upcoming) {
-  using PartDot = Dot<L::kNarrow>;
   const int64_t panel_bytes = places.panel_bytes(groups);
   Floats totals[Tokens][kTileVectors] = {};
   // The outputs of many tokens do not stay in cache, and waiting for them would stall the next
@@ -139,28 +162,11 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
       Ints sums[Tokens][kTileVectors];
       part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
-      Floats scales[kTileVectors];
-      LOWBIT_UNROLL
-      for (int vector = 0; vector < kTileVectors; ++vector) {
-        scales[vector] = places.scales(blocks[vector], group, part, weights.row(vector));
-        LOWBIT_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          totals[token][vector] =
-              fused_multiply_add(to_floats(PartDot::finish(sums[token][vector])),
-                                 scales[vector] * inputs[token].scale, totals[token][vector]);
-        }
-      }
-      if (L::kParts > kMostPartsWithMinimum || !places.has_minimum()) continue;
-      LOWBIT_UNROLL
-      for (int vector = 0; vector < kTileVectors; ++vector) {
-        const Floats minimums =
-            places.minimums(blocks[vector], group, part, weights.row(vector), scales[vector]);
-        LOWBIT_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          totals[token][vector] =
-              fused_multiply_add(minimums, splat(inputs[token].total[part % kMostPartsWithMinimum]),
-                                 totals[token][vector]);
-        }
+      // Totals do not all fit in registers, so each is visited once, with or without a minimum.
+      if (L::kParts <= kMostPartsWithMinimum && places.has_minimum()) {
+        add_scaled<L, true>(totals, sums, weights, places, blocks, inputs, group, part);
+      } else {
+        add_scaled<L, false>(totals, sums, weights, places, blocks, inputs, group, part);
       }
     }
   }
