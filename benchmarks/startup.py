@@ -30,7 +30,7 @@ def main() -> None:
     peers = Path(sys.argv[1])
     folder = peers / sys.argv[2]
     llama = [peers / "llama/bin/llama-bench", "-m", folder / "Q4_0.gguf"]
-    llama += "-p 0 -n 1 -r 1 --no-warmup --repack".split()
+    llama += ["-p", "0", "-n", "1", "-r", "1", "--no-warmup", "--repack"]
     commands = {
         "ours": python_of(sys.executable, _OURS, folder / "lowbit"),
         "of which importing transformers": python_of(sys.executable, _WRAPPED),

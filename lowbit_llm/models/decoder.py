@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 from transformers.utils import logging
 
 from ..kernels.layers import Rotary
+from ..kernels.memory import return_freed_memory
 from ..nn.cache import PagedLayer, adopt
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.extend import Transient
@@ -108,6 +109,15 @@ class FusedDecoder(nn.Module):
             return _CHECKPOINTING
         return None
 
+    def _checkpointed(self, **inputs: Any) -> Any:
+        """Makes no plan, which would copy the adapters after every step and then not be used."""
+        self._lowbit_last_reasons.value = [_CHECKPOINTING] * len(self.layers)
+        # Each pass leaves holes between its checkpoints that add up to more than the weights.
+        return_freed_memory()
+        output = super().forward(use_cache=False, **inputs)
+        return_freed_memory()
+        return output
+
     @torch.compiler.disable
     def forward(
         self,
@@ -133,10 +143,8 @@ class FusedDecoder(nn.Module):
         use_cache = self.config.use_cache if use_cache is None else use_cache
         use_cache = use_cache and not (self.training and self.gradient_checkpointing)
         if self.training and self.gradient_checkpointing and cache is None:
-            # A plan would copy the adapters after every step, and then not be used.
-            self._lowbit_last_reasons.value = [_CHECKPOINTING] * len(self.layers)
             inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
-            return super().forward(inputs_embeds=hidden, use_cache=False, **inputs, **kwargs)
+            return self._checkpointed(inputs_embeds=hidden, **inputs, **kwargs)
         plan = self.fusion_plan()
 
         keeps_cache = cache is not None or use_cache
