@@ -18,7 +18,7 @@ from .checkpoints.plain_module import save_module
 from .checkpoints.save import save_checkpoint
 from .devices.probe import backend_of
 from .generation.generate import FastGeneration
-from .models.patch import fuse, unfuse
+from .models.patch import fuse, keep_soft_caps, unfuse
 from .nn.cache_argument import TakesOldCacheName
 from .nn.extend import extend
 from .nn.packed_module import HoldsPacked
@@ -131,6 +131,7 @@ def equip(
     unfuse(model)
     if origin is not None:
         extend(model, LowBitModel)
+        keep_soft_caps(model)
         if isinstance(model, PreTrainedModel):
             extend(model, SavesLowBit)
             model._lowbit_origin = origin

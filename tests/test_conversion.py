@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from test_families import Trio
 from tiny import float_model, last_call_was_fused, low_bit_model, mean_kl, random_ids
 
 import lowbit_llm
@@ -66,13 +67,11 @@ def test_the_users_text_is_used_and_only_its_digest_is_saved(folder, tmp_path, t
 
 def test_formats_by_name():
     patterns = {"mlp": "int3", "layers.1.*.up_proj": "sym_int8", "v_proj": "int4", "k_proj": "nf4"}
-    model = low_bit_model(options={"layer_formats": patterns})
-    formats = formats_of(model)
+    trio = Trio("llama", options={"layer_formats": patterns})
+    formats = formats_of(trio.ours)
     assert [formats[f"layers.{i}.mlp.up_proj"] for i in (0, 1)] == ["int3", "sym_int8"]
     assert [formats[f"layers.0.self_attn.{x}_proj"] for x in "qkv"] == ["int4", "nf4", "int4"]
-    ids = random_ids(1, 30)
-    assert mean_kl(lowbit_llm.dequantize(model)(ids).logits, model(ids).logits) < 1e-3
-    assert all(last_call_was_fused(model))
+    trio.check(random_ids(1, 30), [30])
 
 
 def test_a_budget_is_filled_and_bits_go_where_they_matter(tokenizer):

@@ -110,7 +110,9 @@ def load(folder, **options):
     return lowbit_llm.AutoModelForCausalLM.load_low_bit(folder, **options)
 
 
-def test_to_another_device_and_back_loses_nothing(saved, other_device):
+def test_to_another_device_and_back_loses_nothing(saved, other_device, monkeypatch):
+    # transformers 5.17 asks, and torch has no answer for the stand-in device.
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *device: False)
     model = load(saved)
     expected, size = model(IDS).logits, model.get_memory_footprint()
     model.to(other_device)

@@ -156,7 +156,7 @@ def test_the_largest_sums_do_not_overflow(isa, name):
         [random_matrix(format, 32, 128, torch.tensor(ends, dtype=torch.uint8).repeat(128, 16).T)]
     )
     # Flat inputs give the largest dot products, and lone ones the largest input plus level.
-    shapes = torch.cat([torch.ones(1, 64), torch.eye(64)[::4]])
+    shapes = torch.cat([torch.ones(1, 64), torch.eye(64)[3::4]])
     shapes = torch.stack([shapes, -shapes], 1).flatten(0, 1)
     inputs = (reference.rotate(shapes) if format.rotated else shapes).repeat(1, 2)
     inputs = inputs / weight.input_scale

@@ -27,7 +27,7 @@ def layout_of(format: Format) -> kernels.Layout:
         *(format.bits, format.parts, int(format.scale_type), int(format.minimum)),
         format.rotated,
         *(format.header_bytes, format.block_bytes, format.factor_bytes),
-        format.input_bound,
+        format.headroom,
         32767 // bound - 17 if bound <= NARROW_BOUND else 0,
         is_table,
         first,

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     header_bytes: int
     block_bytes: int
     factor_bytes: int
-    input_bound: int
+    headroom: float
     room: int  # for the 16-bit sums of narrow formats; 0: no limit
     is_table: bool
     first_level: int
@@ -130,7 +130,7 @@ def round_inputs(
     if L.rotated:
         values = _rotate(values, N)
     sizes = tl.abs(values)
-    scale = tl.max(sizes, 1) / L.input_bound
+    scale = tl.max(tl.where(within % 32 < 24, sizes * L.headroom, sizes), 1) / 127
     if L.room != 0:
         first_pairs = tl.sum(tl.where(within % 4 < 2, sizes, 0), 1)
         second_pairs = tl.sum(tl.where(within % 4 < 2, 0, sizes), 1)

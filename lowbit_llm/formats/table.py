@@ -41,13 +41,15 @@ class Format:
         return max(map(abs, self.levels))
 
     @property
-    def input_bound(self) -> int:
-        """Where it costs little, a level plus an input fits a byte, so that products can pair up.
+    def headroom(self) -> float:
+        """The first 24 of every 32 inputs are rounded to within 127 divided by this.
 
-        Rotated inputs have no outliers, and seldom reach the bound.
+        Such an input plus any level then fits a byte, so that products can pair up. It is 1 where
+        that would cost much precision. Rotated inputs have no outliers, and seldom come so far.
         """
-        is_cheap = self.level_bound <= (NARROW_BOUND if self.rotated else 16) and self.parts <= 2
-        return 127 - self.level_bound if is_cheap else 127
+        if self.level_bound > (NARROW_BOUND if self.rotated else 16) or self.parts > 2:
+            return 1.0
+        return 127 / (min(128 + min(self.levels), 127 - max(self.levels)) + 0.49)
 
     @property
     def fields(self) -> int:
@@ -77,7 +79,7 @@ class Format:
 
     def to_struct(self) -> structs.Format:
         table = (self.levels * 2)[:16] if self.bits <= 5 else ()
-        settings = self.scale_type, self.minimum, self.rotated, self.level_bound, self.input_bound
+        settings = self.scale_type, self.minimum, self.rotated, self.level_bound, self.headroom
         return structs.Format(self.bits, self.parts, *settings, table)
 
 

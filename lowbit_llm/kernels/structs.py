@@ -31,7 +31,7 @@ class Format(Structure):
         ("minimum", c_int32),
         ("rotated", c_int32),
         ("level_bound", c_int32),
-        ("input_bound", c_int32),
+        ("headroom", c_float),
         ("levels", c_int8 * 16),
     ]
 

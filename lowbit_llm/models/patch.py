@@ -24,6 +24,14 @@ def find_decoders(model: nn.Module) -> Iterator[tuple[str, Any, Family]]:
                 yield name, module, family
 
 
+def keep_soft_caps(model: nn.Module) -> None:
+    """transformers 5.17 defaults to SDPA, which drops the cap, so that layers would disagree."""
+    for _, decoder, family in find_decoders(model):
+        is_capped = family.attention_soft_cap and getattr(decoder.config, family.attention_soft_cap)
+        if is_capped and decoder.config._attn_implementation == "sdpa":
+            decoder.config._attn_implementation = "eager"
+
+
 def fuse(model: nn.Module, int8_cache: bool) -> None:
     for _, decoder, family in list(find_decoders(model)):
         extend(decoder, FusedDecoder)

@@ -29,7 +29,7 @@ struct Format {
   int32_t scale_type, minimum;
   int32_t rotated;      // each group of inputs passes through a Hadamard matrix
   int32_t level_bound;  // the largest |level|
-  int32_t input_bound;  // the largest |rounded input|
+  float headroom;       // above 1, a level plus a paired input fits a byte: see is_paired
   int8_t levels[16];    // with 3 bits, the eight levels twice
 };
 

@@ -10,7 +10,12 @@ struct alignas(16) InputGroup {
   float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
 };
 
-// Adds what the instruction set's ManyTokens needs beyond that, and is defined beside it.
+// Of every eight quads, 0 and 1, 2 and 3, 4 and 5 are pairs, which AVX-512 can multiply at once.
+// All instruction sets round them alike, so that they agree.
+constexpr int kRunQuads = 8, kRunPairs = 3;
+LOWBIT_INLINE Ints is_paired(Ints quads) { return (quads & (kRunQuads - 1)) < 2 * kRunPairs; }
+
+// Adds what the instruction set's ManyTokens needs of a group, and is defined beside it.
 LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rounded);
 
 // Groups are stored [tile of kTileTokens tokens][group][token], the order in which a tile reads.
@@ -54,9 +59,11 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; ++i) {
     magnitudes[i] = magnitude(values[i]);
-    largest = greater(largest, magnitudes[i]);
+    const Ints quads = (lane_numbers() + i * kLanes) >> 2;
+    const Floats headroom = is_paired(quads) ? splat(matrix.format.headroom) : splat(1.f);
+    largest = greater(largest, magnitudes[i] * headroom);
   }
-  float scale = largest_lane(largest) / static_cast<float>(matrix.format.input_bound);
+  float scale = largest_lane(largest) / 127;
 
   // The first pairs of all quads, and the second pairs, must each give a dot product that fits 16
   // bits with any narrow weights. 17 allows for rounding 32 values. All instruction sets obey this,

@@ -7,23 +7,18 @@
 // pays on CPUs with vector pipes that add but cannot multiply, such as AMD's. Leaving a quarter of
 // the quads unpaired loads both kinds of pipe evenly.
 
-// Of every eight quads, 0 and 1, 2 and 3, 4 and 5 are pairs.
-constexpr int kRunQuads = 8, kRunPairs = 3;
 // A format that can pair has at most two parts, which leaves the rest of `dot_start` free.
 constexpr int kPairedStartsAt = kMostParts / 2;
 
-inline bool can_pair(const Format& format) {
-  return format.level_bound + format.input_bound < 128 && format.parts <= 2;
-}
+inline bool can_pair(const Format& format) { return format.headroom > 1; }
 
 LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rounded) {
   if (!can_pair(format)) return;
-  const Ints quads = load<Ints>(rounded.values), place = lane_numbers() % kRunQuads;
-  const Ints firsts = (place & 1) == 0 ? (Ints)((Bytes)quads + 128) : Ints{};
+  const Ints quads = load<Ints>(rounded.values), paired = is_paired(lane_numbers());
+  const Ints firsts = (lane_numbers() & 1) == 0 ? (Ints)((Bytes)quads + 128) : Ints{};
   const Ints biases = (Ints)(Bytes{} + kNarrowBound);
-  const Ints is_paired = place < 2 * kRunPairs;
-  const Ints terms = add_quad_products(Ints{}, (Bytes)(is_paired ? firsts : biases),
-                                       is_paired ? swap_lanes<1>(quads) : quads);
+  const Ints terms = add_quad_products(Ints{}, (Bytes)(paired ? firsts : biases),
+                                       paired ? swap_lanes<1>(quads) : quads);
   Ints runs = terms + swap_lanes<4>(terms);
   runs += swap_lanes<2>(runs);
   runs += swap_lanes<1>(runs);
