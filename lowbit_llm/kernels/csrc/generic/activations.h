@@ -100,6 +100,7 @@ inline bool rounds_input_alike(const Matrix& left, const Matrix& right) {
   };
   return left.format.rotated == right.format.rotated && left.format.parts == right.format.parts &&
          left.format.level_bound == right.format.level_bound &&
+         left.format.headroom == right.format.headroom &&
          same(left.input_scale, right.input_scale) && same(left.input_order, right.input_order);
 }
 

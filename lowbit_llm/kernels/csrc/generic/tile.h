@@ -130,8 +130,7 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const TileOutput& output, const Upcoming upcoming) {
   const int64_t panel_bytes = places.panel_bytes(groups);
   Floats totals[Tokens][kTileVectors] = {};
-  // The outputs of many tokens do not stay in cache, and waiting for them would stall the next
-  // tile.
+  // Many tokens' outputs do not stay in cache, and waiting for them would stall the next tile.
   for (int line = 0; !L::kPacked && line < Tokens * kTilePanels; ++line) {
     prefetch(output.values + line / kTilePanels * output.stride, line % kTilePanels * kLineBytes);
   }

@@ -83,17 +83,9 @@ class PartSums<Paired<Parts>> {
                                      const InputGroup* inputs, int pair, bool has_single,
                                      int single) {
     Ints firsts[kTileVectors], seconds[kTileVectors], singles[kTileVectors];
-    const auto load_line = [&](Ints(&lines)[kTileVectors], int quad)
-                               __attribute__((always_inline)) {
-                                 LOWBIT_UNROLL
-                                 for (int vector = 0; vector < kTileVectors; ++vector) {
-                                   lines[vector] = load<Ints>(codes[vector] + quad * kLineBytes);
-                                   pin(lines[vector]);
-                                 }
-                               };
-    load_line(firsts, pair);
-    load_line(seconds, pair + 1);
-    if (has_single) load_line(singles, single);
+    load_quad(firsts, codes, pair);
+    load_quad(seconds, codes, pair + 1);
+    if (has_single) load_quad(singles, codes, single);
     LOWBIT_UNROLL
     for (int token = 0; token < Tokens; ++token) {
       const Bytes first = repeated(inputs[token], pair), second = repeated(inputs[token], pair + 1);
@@ -110,6 +102,14 @@ class PartSums<Paired<Parts>> {
     }
   }
 
+  static LOWBIT_INLINE void load_quad(Ints (&levels)[kTileVectors],
+                                      const uint8_t* const (&codes)[kTileVectors], int quad) {
+    LOWBIT_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      levels[vector] = load<Ints>(codes[vector] + quad * kLineBytes);
+      pin(levels[vector]);
+    }
+  }
   static LOWBIT_INLINE Bytes repeated(const InputGroup& input, int quad) {
     return (Bytes)splat_int(load<int32_t>(input.values + 4 * quad));
   }
