@@ -63,8 +63,13 @@ def test_a_back_end_matches_the_reference(monkeypatch, backend, name):
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_model_on_a_back_end(monkeypatch, backend, family):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-    model = low_bit_model(family, **MIXTURES.get(family, {}) | sizes)
-    expected = lowbit_llm.dequantize(model)(IDS[:, :5]).logits
+    fields = MIXTURES.get(family, {}) | sizes
+    model, unfused = (
+        low_bit_model(family, 0, {"optimize_llm": f}, **fields) for f in (True, False)
+    )
+    # The reference must round inputs as the back end does, or a router's near tie may flip.
+    plain = unfused if backend == "triton" else lowbit_llm.dequantize(model)
+    expected = plain(IDS[:, :5]).logits
     device = choose(monkeypatch, backend)
     model = copy.deepcopy(model).to(device)
     assert relative_error(model(IDS[:, :5].to(device)).logits.cpu(), expected) < 0.03
