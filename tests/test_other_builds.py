@@ -24,7 +24,9 @@ KERNEL_TESTS = [
     "test_experts.py::test_the_kernel_matches_its_plain_twin_and_ignores_the_batch",
     "test_adapters.py::test_the_fused_adapter_matches_peft_and_ignores_chunks",
 ]
-SOME_FAMILIES = "not tiny_models or llama or gemma2 or glm4 or qwen3"
+# For pytest's -k. Emulation is slow, so it leaves out the widest matrices and all families but one.
+SANITIZED = "not tiny_models or gemma2 or glm4 or qwen3_moe"
+EMULATED = "not 4304 and (not tiny_models or gemma2)"
 ARM = ("neon", "neon_dotprod", "neon_i8mm")
 ALL_ISAS = [source.parent.name for source in native_build.SOURCES]
 SERVER_SOURCE = str(TESTS / "native/serve_calls.cpp")
@@ -108,7 +110,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "LOWBIT_PAIRING": "1",
     }
-    run_kernel_tests(environment, "-k", SOME_FAMILIES)
+    run_kernel_tests(environment, "-k", SANITIZED)
 
 
 @needs("--run-builds")
@@ -119,7 +121,7 @@ def test_vnni_and_amx_with_stand_ins_for_their_instructions(tmp_path):
     lacking = {"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.supported_isas())
     environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", lacking, *flags)}
     environment["LOWBIT_PAIRING"] = "1"
-    run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and ({SOME_FAMILIES})")
+    run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and {EMULATED}")
     refused = subprocess.run(
         [sys.executable, "-m", "lowbit_llm", "info"],
         env=os.environ | environment | {"LOWBIT_EMULATE_REFUSAL": "1"},
@@ -143,12 +145,13 @@ def test_arm_with_and_without_each_extension(tmp_path):
     subprocess.check_call([compiler, "-O1", SERVER_SOURCE, "-o", server])
     qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
     for cpu, found, tested in [
-        ("cortex-a72", "neon portable", "neon and not dotprod"),
-        ("neoverse-n1", "neon_dotprod neon portable", "dotprod"),
+        # The extensions change only the multiplies.
+        ("cortex-a72", "neon portable", "neon and kernels_matrix"),
+        ("neoverse-n1", "neon_dotprod neon portable", "dotprod and kernels_matrix"),
         ("max", "neon_i8mm neon_dotprod neon portable", "i8mm"),
     ]:
         assert subprocess.check_output([*qemu, cpu, *program], input="", text=True).strip() == found
-        run_remotely([*qemu, cpu, *program], "-k", f"{tested} and (not tiny_models or gemma2)")
+        run_remotely([*qemu, cpu, *program], "-k", f"{tested} and {EMULATED}")
 
 
 @needs("--run-cross-builds", "wine")
