@@ -2,32 +2,35 @@
 
 from pathlib import Path as _Path
 
-from transformers import AutoTokenizer
+from .collector import collector_paused as _collector_paused
 
-from .adapters import merge_adapter
-from .auto import (
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForMaskedLM,
-    AutoModelForMultipleChoice,
-    AutoModelForNextSentencePrediction,
-    AutoModelForQuestionAnswering,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
-    AutoModelForSpeechSeq2Seq,
-    AutoModelForTokenClassification,
-)
-from .batching.many import generate_many
-from .chat.conversation import Chat
-from .chatglm import register as _register_chatglm
-from .compat.loaders import optimize_model
-from .compat.patching import llm_convert, llm_patch, llm_unpatch
-from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
-from .quantize.config import LowBitConfig
-from .quantize.dequantize import dequantize
-from .report import explain
-from .verify.run import verify
+with _collector_paused():
+    from transformers import AutoTokenizer
+
+    from .adapters import merge_adapter
+    from .auto import (
+        AutoModel,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoModelForMaskedLM,
+        AutoModelForMultipleChoice,
+        AutoModelForNextSentencePrediction,
+        AutoModelForQuestionAnswering,
+        AutoModelForSeq2SeqLM,
+        AutoModelForSequenceClassification,
+        AutoModelForSpeechSeq2Seq,
+        AutoModelForTokenClassification,
+    )
+    from .batching.many import generate_many
+    from .chat.conversation import Chat
+    from .chatglm import register as _register_chatglm
+    from .compat.loaders import optimize_model
+    from .compat.patching import llm_convert, llm_patch, llm_unpatch
+    from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
+    from .quantize.config import LowBitConfig
+    from .quantize.dequantize import dequantize
+    from .report import explain
+    from .verify.run import verify
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,6 @@
 """Other libraries, unchanged, on real models: freshly converted and reloaded."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import transformers
 from tiny import SMOL, low_bit_model, random_ids, relative_error
 
 import lowbit_llm
+from lowbit_llm.collector import collector_paused
 from lowbit_llm.nn.packed_module import is_low_bit
 
 QUESTION = "What is the capital of France?"
@@ -148,8 +150,24 @@ def test_the_operations_pass_torchs_checks():
 def test_importing_prints_nothing_and_loads_no_extra():
     extras = {"peft", "ray", "fastapi", "matplotlib", "gguf", "llguidance"}
     script = f"import sys, lowbit_llm; assert not {extras} & sys.modules.keys()"
+    script += "; import gc; assert gc.isenabled()"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("is_enabled, is_frozen", [(True, False), (True, True), (False, False)])
+def test_the_collector_is_left_as_it_was_found(is_enabled, is_frozen):
+    kept = []
+    try:
+        gc.enable() if is_enabled else gc.disable()
+        gc.freeze() if is_frozen else gc.unfreeze()
+        with pytest.raises(ImportError), collector_paused():
+            assert not gc.isenabled()
+            raise ImportError
+        assert gc.isenabled() == is_enabled
+        assert any(each is kept for each in gc.get_objects()) != is_frozen
+    finally:
+        gc.unfreeze(), gc.enable()
 
 
 def test_ray_gives_the_same_texts_and_survives_a_killed_worker(
