@@ -1,12 +1,12 @@
 // Loops that do nothing but read memory or multiply, to show how far the kernels are from either.
 
 inline void read_memory(int threads, const uint8_t* data, int64_t bytes) {
-  constexpr int64_t kPieceBytes = 1 << 18;
+  constexpr int64_t kPieceBytes = 1 << 18, kAhead = 4096;
   run_team(threads, [&](Worker& worker) {
     worker.share(bytes / kPieceBytes, [&](int64_t piece) {
       Ints seen = {};
       for (int64_t at = piece * kPieceBytes; at < (piece + 1) * kPieceBytes; at += 64) {
-        prefetch(data, at + kPrefetchBytes);
+        prefetch(data, at + kAhead);
         for (size_t part = 0; part < 64; part += sizeof(Ints)) seen ^= load<Ints>(data + at + part);
       }
       [[maybe_unused]] volatile int32_t kept = fold_lanes<1>((Words)seen)[0];

@@ -27,9 +27,8 @@ void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const Roun
     const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
                                       divide_up(matrix.rows, kPanelRows) * panel_bytes);
     for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
-      Upcoming upcoming{passes > 1 ? 0 : std::min<int64_t>(kPrefetchBytes, panel_bytes), nullptr,
-                        0};
-      if (passes > 1 && next < next_end) upcoming = {0, matrix.panels + next, lines};
+      Upcoming upcoming{passes == 1, nullptr, 0};
+      if (passes > 1 && next < next_end) upcoming = {false, matrix.panels + next, lines};
       next += groups * lines * kLineBytes;
       const TileOutput output{destination.values + token * destination.stride + row,
                               destination.stride, matrix.bias ? matrix.bias + row : nullptr,

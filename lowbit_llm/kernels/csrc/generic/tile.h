@@ -5,7 +5,7 @@
 constexpr int kTileVectors = 2;
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;
 
 // Where each of a tile's vectors starts: its panel, and its first row within that panel.
 struct TileWeights {
@@ -43,10 +43,10 @@ LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
                      2);
 }
 
-// What a pass over a tile fetches for later. The only pass runs `distance` bytes ahead in each of
+// What a pass over a tile fetches for later. The only pass runs ahead in each of
 // its panels. Several passes share the next tile out: each takes `lines` per group, from `start`.
 struct Upcoming {
-  int64_t distance;
+  bool runs_ahead;
   const uint8_t* start;
   int64_t lines;
 };
@@ -65,24 +65,24 @@ template <class L>
 class PartSums {
  public:
   // `ahead` is how far in advance packed codes are fetched.
-  template <int Tokens>
-  LOWBIT_INLINE void compute(Ints (&sums)[Tokens][kTileVectors], const TileWeights& weights,
-                             const uint8_t* const (&codes)[kTileVectors], Bytes table,
+  template <int Tokens, int Vectors>
+  LOWBIT_INLINE void compute(Ints (&sums)[Tokens][Vectors], const TileWeights& weights,
+                             const uint8_t* const (&codes)[Vectors], Bytes table,
                              const InputGroup* inputs, int part, int64_t ahead) {
     LOWBIT_UNROLL
     for (int token = 0; token < Tokens; ++token) {
       LOWBIT_UNROLL
-      for (int vector = 0; vector < kTileVectors; ++vector)
+      for (int vector = 0; vector < Vectors; ++vector)
         sums[token][vector] = splat_int(inputs[token].dot_start[part]);
     }
     rearrange(sums);
     LOWBIT_UNROLL
     for (int within = 0; within < L::kQuadsPerPart; within += kQuadsAtOnce) {
       const int first_quad = part * L::kQuadsPerPart + within;
-      Bytes levels[kQuadsAtOnce][kTileVectors];
+      Bytes levels[kQuadsAtOnce][Vectors];
       LOWBIT_UNROLL
-      for (int index = 0; index < kQuadsAtOnce * kTileVectors; ++index) {
-        const int step = index / kTileVectors, vector = index % kTileVectors;
+      for (int index = 0; index < kQuadsAtOnce * Vectors; ++index) {
+        const int step = index / Vectors, vector = index % Vectors;
         const int quad = first_quad + step, line = quad % L::kQuadsPerStep;
         if (L::kPacked && vector < kTilePanels && line < L::kLines) {
           prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
@@ -99,14 +99,14 @@ class PartSums {
   typename L::Reader readers_[kTileVectors];
 };
 
-template <class L, bool HasMinimum, int Tokens>
-LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][kTileVectors],
-                              const Ints (&sums)[Tokens][kTileVectors], const TileWeights& weights,
+template <class L, bool HasMinimum, int Tokens, int Vectors>
+LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][Vectors],
+                              const Ints (&sums)[Tokens][Vectors], const TileWeights& weights,
                               const typename L::Places& places,
-                              const uint8_t* const (&blocks)[kTileVectors],
-                              const InputGroup* inputs, int64_t group, int part) {
+                              const uint8_t* const (&blocks)[Vectors], const InputGroup* inputs,
+                              int64_t group, int part) {
   LOWBIT_UNROLL
-  for (int vector = 0; vector < kTileVectors; ++vector) {
+  for (int vector = 0; vector < Vectors; ++vector) {
     const int row = weights.row(vector);
     const Floats scales = places.scales(blocks[vector], group, part, row);
     const Floats minimums =
@@ -123,22 +123,28 @@ LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][kTileVectors],
   }
 }
 
-template <class L, int Tokens>
-__attribute__((noinline)) void multiply_tile(const TileWeights& weights,
-                                             const typename L::Places places, Bytes table,
-                                             const InputGroup* inputs, int64_t groups,
-                                             const TileOutput& output, const Upcoming upcoming) {
+// `Vectors` of a tile's vectors, from `first` on, with which `weights` starts.
+template <class L, int Tokens, int Vectors>
+LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
+                                    const typename L::Places places, Bytes table,
+                                    const InputGroup* inputs, int64_t groups,
+                                    const TileOutput& output, const Upcoming upcoming) {
+  constexpr int kPanels = divide_up(Vectors * kLanes, kPanelRows);
   const int64_t panel_bytes = places.panel_bytes(groups);
-  Floats totals[Tokens][kTileVectors] = {};
+  const int64_t distance = !upcoming.runs_ahead ? 0
+                           : kPanels == 1
+                               ? kPrefetchBytes
+                               : std::min<int64_t>(kPrefetchBytes / kPanels, panel_bytes);
+  Floats totals[Tokens][Vectors] = {};
   // Many tokens' outputs do not stay in cache, and waiting for them would stall the next tile.
-  for (int line = 0; !L::kPacked && line < Tokens * kTilePanels; ++line) {
-    prefetch(output.values + line / kTilePanels * output.stride, line % kTilePanels * kLineBytes);
+  for (int line = 0; !L::kPacked && line < Tokens * kPanels; ++line) {
+    prefetch(output.values + line / kPanels * output.stride, line % kPanels * kLineBytes);
   }
   for (int64_t group = 0; group < groups; ++group, inputs += Tokens) {
-    const uint8_t *blocks[kTileVectors], *codes[kTileVectors];
+    const uint8_t *blocks[Vectors], *codes[Vectors];
     PartSums<L> part_sums;
     LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
+    for (int vector = 0; vector < Vectors; ++vector) {
       blocks[vector] = weights.start(vector) + places.block_at(group);
       codes[vector] = blocks[vector] + places.codes_at();
     }
@@ -146,9 +152,9 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
       prefetch(upcoming.start, line * kLineBytes);
     }
     // Past its end, a panel is followed by its counterpart in the next tile.
-    const bool wraps = places.block_at(group + 1) + upcoming.distance > panel_bytes;
-    const int64_t ahead = upcoming.distance + (wraps ? (kTilePanels - 1) * panel_bytes : 0);
-    for (int vector = 0; L::kPacked && vector < kTilePanels; ++vector) {
+    const bool wraps = places.block_at(group + 1) + distance > panel_bytes;
+    const int64_t ahead = distance + (wraps ? (kPanels - 1) * panel_bytes : 0);
+    for (int vector = 0; L::kPacked && vector < kPanels; ++vector) {
       prefetch(blocks[vector], ahead);
       if (L::kParts == 1) continue;
       // More scales may follow the first line, and the factors of byte scales precede it.
@@ -158,7 +164,7 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
 
     LOWBIT_UNROLL
     for (int part = 0; part < L::kParts; ++part) {
-      Ints sums[Tokens][kTileVectors];
+      Ints sums[Tokens][Vectors];
       part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
       // Totals do not all fit in registers, so each is visited once, with or without a minimum.
@@ -172,9 +178,28 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
   LOWBIT_UNROLL
   for (int token = 0; token < Tokens; ++token) {
     LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      write_outputs(totals[token][vector], output, token, vector);
+    for (int vector = 0; vector < Vectors; ++vector) {
+      write_outputs(totals[token][vector], output, token, first + vector);
     }
+  }
+}
+
+// Up to this many tokens wait for memory, which serves one long stream a tenth faster than two
+// short ones. So they take a tile's panels one after the other.
+constexpr int kStreamingTokens = 4;
+
+template <class L, int Tokens>
+__attribute__((noinline)) void multiply_tile(const TileWeights& weights,
+                                             const typename L::Places places, Bytes table,
+                                             const InputGroup* inputs, int64_t groups,
+                                             const TileOutput& output, const Upcoming upcoming) {
+  constexpr bool kByPanel = L::kPacked && Tokens <= kStreamingTokens;
+  constexpr int kVectors = kTileVectors / (kByPanel ? kTilePanels : 1);
+  for (int first = 0; first < kTileVectors; first += kVectors) {
+    TileWeights rest = weights;
+    rest.panel[0] = weights.panel[first];
+    multiply_vectors<L, Tokens, kVectors>(rest, first, places, table, inputs, groups, output,
+                                          upcoming);
   }
 }
 
