@@ -4,8 +4,8 @@
 //
 // where the second term belongs to the token and the third to the row, so that each is computed
 // once. The sums are the same integers as ever. It trades a multiply for two byte additions, which
-// pays on CPUs with vector pipes that add but cannot multiply, such as AMD's. Leaving a quarter of
-// the quads unpaired loads both kinds of pipe evenly.
+// pays on CPUs with vector pipes that add but cannot multiply, such as Zen 4's. Leaving a quarter
+// of the quads unpaired loads both kinds of pipe evenly.
 
 // A format that can pair has at most two parts, which leaves the rest of `dot_start` free.
 constexpr int kPairedStartsAt = kMostParts / 2;
