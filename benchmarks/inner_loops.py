@@ -74,8 +74,9 @@ def main() -> None:
         one = loop_of(assembly, r"13multiply_tile\w*LayoutILi4", mark_of_one)
         tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}EEEv"
         many = loop_of(assembly, r"ManyTokens\w*8multiply" if isa == "amx" else tile, mark_of_many)
+        streamed = min(rows, 16) * 34  # one token takes a panel at a time
         print(
-            f"| `{isa}` | {cpu} | {rows * 34 / cycles(one, isa, cpu):.1f} "
+            f"| `{isa}` | {cpu} | {streamed / cycles(one, isa, cpu):.1f} "
             f"| {tokens * rows * 64 / cycles(many, isa, cpu):.0f} |",
             flush=True,
         )

@@ -33,7 +33,7 @@ def our_runner(folder: Path, name: str) -> Runner:
     model = AutoModelForCausalLM.from_pretrained(folder / path, optimize_model=not unfused)
 
     def run(prompt: int, new: int) -> Figures:
-        time_generate(model, min(prompt, 64), 2)
+        time_generate(model, min(prompt, 512), 2)
         figures = time_generate(model, prompt, new)
         read = figures["decode"] * (streamed_bytes(model) + figures["cache_bytes"])
         return figures | ({"read": read, "bandwidth": read_bandwidth()} if new > 2 else {})

@@ -47,20 +47,22 @@ LOWBIT_INLINE void sum_parts(const Ints (&integers)[kGroupVectors], bool narrow,
   }
 }
 
-// Rounds one group of a token's input for `matrix`. `values` is overwritten.
-LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& matrix, int64_t group,
-                               InputGroup& rounded) {
+LOWBIT_INLINE void scale_and_rotate(Floats (&values)[kGroupVectors], const Matrix& matrix,
+                                    int64_t group) {
   const float* input_scale = matrix.input_scale + group * kGroupSize;
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; ++i) values[i] *= load<Floats>(input_scale + i * kLanes);
   if (matrix.format.rotated) rotate_group(values);
+}
 
+// The step between a group's integers, or NaN if its values are not finite.
+LOWBIT_INLINE float choose_scale(const Floats (&values)[kGroupVectors], const Format& format) {
   Floats magnitudes[kGroupVectors], largest = {};
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; ++i) {
     magnitudes[i] = magnitude(values[i]);
     const Ints quads = (lane_numbers() + i * kLanes) >> 2;
-    const Floats headroom = is_paired(quads) ? splat(matrix.format.headroom) : splat(1.f);
+    const Floats headroom = is_paired(quads) ? splat(format.headroom) : splat(1.f);
     largest = greater(largest, magnitudes[i] * headroom);
   }
   float scale = largest_lane(largest) / 127;
@@ -70,14 +72,17 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
   // so that they agree.
   const Floats by_place = fold<4>(magnitudes);
   const float first_pairs = by_place[0] + by_place[1], second_pairs = by_place[2] + by_place[3];
-  const bool narrow = is_narrow(matrix.format);
-  if (narrow) {
-    const float room = static_cast<float>(32767 / matrix.format.level_bound - 17);
+  if (is_narrow(format)) {
+    const float room = static_cast<float>(32767 / format.level_bound - 17);
     scale = std::max(scale, std::max(first_pairs, second_pairs) / room);
   }
-  const float inverse = scale > 1e-35f ? 1 / scale : 0;
-  const bool finite = first_pairs + second_pairs < kInfinity;
+  return first_pairs + second_pairs < kInfinity ? scale : std::numeric_limits<float>::quiet_NaN();
+}
 
+LOWBIT_INLINE void round_group(const Floats (&values)[kGroupVectors], float scale,
+                               const Format& format, InputGroup& rounded) {
+  const float inverse = scale > 1e-35f ? 1 / scale : 0;
+  const bool finite = !std::isnan(scale), narrow = is_narrow(format);
   Ints integers[kGroupVectors];
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; ++i) {
@@ -86,11 +91,11 @@ LOWBIT_INLINE void round_group(Floats (&values)[kGroupVectors], const Matrix& ma
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; i += 4)
     store(rounded.values + i * kLanes, to_int8s(integers + i));
-  rounded.scale = finite ? scale : std::numeric_limits<float>::quiet_NaN();
-  if (matrix.format.parts == 1) sum_parts<1>(integers, narrow, rounded);
-  if (matrix.format.parts == 2) sum_parts<2>(integers, narrow, rounded);
-  if (matrix.format.parts == 4) sum_parts<4>(integers, narrow, rounded);
-  prepare_for_many_tokens(matrix.format, rounded);
+  rounded.scale = scale;
+  if (format.parts == 1) sum_parts<1>(integers, narrow, rounded);
+  if (format.parts == 2) sum_parts<2>(integers, narrow, rounded);
+  if (format.parts == 4) sum_parts<4>(integers, narrow, rounded);
+  prepare_for_many_tokens(format, rounded);
 }
 
 // Whether two matrices that take the same floats can also share the rounded input.
@@ -109,23 +114,31 @@ inline bool rounds_input_alike(const Matrix& left, const Matrix& right) {
 template <class Read>
 LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token, int64_t begin,
                                int64_t end, InputGroup* first_group, int64_t stride, void* spare) {
-  Floats values[kGroupVectors];
+  constexpr int kGroupsAtOnce = 12;
+  Floats values[kGroupsAtOnce][kGroupVectors];
   float* const row = static_cast<float*>(spare);
   for (int64_t column = 0; matrix.input_order && column < matrix.columns; column += kGroupSize) {
-    read(token, column, matrix.columns - column, values);
-    std::memcpy(row + column, values, sizeof values);
+    read(token, column, matrix.columns - column, values[0]);
+    std::memcpy(row + column, values[0], sizeof values[0]);
   }
-  for (int64_t group = begin; group < end; ++group) {
-    const int64_t column = group * kGroupSize, count = matrix.columns - column;
-    if (matrix.input_order) {
-      float gathered[kGroupSize];
-      for (int i = 0; i < kGroupSize; ++i)
-        gathered[i] = i < count ? row[matrix.input_order[column + i]] : 0;
-      load_group(gathered, kGroupSize, values);
-    } else {
-      read(token, column, count, values);
-    }
-    round_group(values, matrix, group, first_group[group * stride]);
+  const auto read_group = [&](int64_t column, Floats(&into)[kGroupVectors]) {
+    const int64_t count = matrix.columns - column;
+    if (!matrix.input_order) return read(token, column, count, into);
+    float gathered[kGroupSize];
+    for (int i = 0; i < kGroupSize; ++i)
+      gathered[i] = i < count ? row[matrix.input_order[column + i]] : 0;
+    load_group(gathered, kGroupSize, into);
+  };
+  // A group is one long chain of dependent steps. Taking several groups through each step lets the
+  // CPU overlap their chains.
+  for (int64_t first = begin; first < end; first += kGroupsAtOnce) {
+    const int64_t count = std::min<int64_t>(kGroupsAtOnce, end - first);
+    float scales[kGroupsAtOnce];
+    for (int i = 0; i < count; ++i) read_group((first + i) * kGroupSize, values[i]);
+    for (int i = 0; i < count; ++i) scale_and_rotate(values[i], matrix, first + i);
+    for (int i = 0; i < count; ++i) scales[i] = choose_scale(values[i], matrix.format);
+    for (int i = 0; i < count; ++i)
+      round_group(values[i], scales[i], matrix.format, first_group[(first + i) * stride]);
   }
 }
 

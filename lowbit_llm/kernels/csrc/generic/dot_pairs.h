@@ -6,7 +6,7 @@ template <bool Narrow>
 struct Dot;
 
 // The lane's two 16-bit halves each sum 32 products. They wrap on the way, but start from minus the
-// bias's share, and round_group keeps the true sums within 16 bits.
+// bias's share, and choose_scale keeps the true sums within 16 bits.
 template <>
 struct Dot<true> {
   static LOWBIT_INLINE int32_t start(int32_t first_pairs_sum, int32_t second_pairs_sum) {

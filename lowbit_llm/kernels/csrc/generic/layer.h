@@ -48,7 +48,7 @@ class LayerRun {
   }
 
  private:
-  static constexpr int kFewTokens = 4;
+  static constexpr int kFewTokens = 4, kTokensAhead = 4;
 
   static int64_t qkv_size(const Attention& attention) {
     return int64_t{attention.heads + 2 * attention.kv_heads} * attention.head_size;
@@ -113,12 +113,21 @@ class LayerRun {
         worker, attention, batch.sequences, batch.sequence_count,
         [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
           float* qkv = wide_ + token * wide_stride_;
+          float* key = qkv + (attention.heads + kv_head) * size;
+          const float* value = key + attention.kv_heads * size;
+          // A head's tokens lie too far apart for the CPU to foresee.
+          for (int64_t at = 0; at < size; at += kLineBytes / sizeof(float)) {
+            const int64_t ahead = (kTokensAhead * wide_stride_ + at) * sizeof(float);
+            for (int64_t head = 0; head < group; ++head)
+              prefetch(qkv + (kv_head * group + head) * size, ahead);
+            prefetch(key, ahead);
+            prefetch(value, ahead);
+          }
           for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
             prepare_head(qkv + head * size, layer.query_norm, token);
           }
-          float* key = qkv + (attention.heads + kv_head) * size;
           prepare_head(key, layer.key_norm, token);
-          append_head(attention, sequence, kv_head, position, key, key + attention.kv_heads * size);
+          append_head(attention, sequence, kv_head, position, key, value);
         });
   }
 
