@@ -124,7 +124,7 @@ LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][Vectors],
 }
 
 // `Vectors` of a tile's vectors, from `first` on, with which `weights` starts.
-template <class L, int Tokens, int Vectors>
+template <class L, int Tokens, int Vectors, bool MayHaveMinimum>
 LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
                                     const typename L::Places places, Bytes table,
                                     const InputGroup* inputs, int64_t groups,
@@ -168,7 +168,7 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
       part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
       // Totals do not all fit in registers, so each is visited once, with or without a minimum.
-      if (L::kParts <= kMostPartsWithMinimum && places.has_minimum()) {
+      if (MayHaveMinimum && places.has_minimum()) {
         add_scaled<L, true>(totals, sums, weights, places, blocks, inputs, group, part);
       } else {
         add_scaled<L, false>(totals, sums, weights, places, blocks, inputs, group, part);
@@ -188,7 +188,7 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
 // short ones. So they take a tile's panels one after the other.
 constexpr int kStreamingTokens = 4;
 
-template <class L, int Tokens>
+template <class L, int Tokens, bool MayHaveMinimum = L::kParts <= kMostPartsWithMinimum>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
@@ -198,8 +198,8 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
   for (int first = 0; first < kTileVectors; first += kVectors) {
     TileWeights rest = weights;
     rest.panel[0] = weights.panel[first];
-    multiply_vectors<L, Tokens, kVectors>(rest, first, places, table, inputs, groups, output,
-                                          upcoming);
+    multiply_vectors<L, Tokens, kVectors, MayHaveMinimum>(rest, first, places, table, inputs,
+                                                          groups, output, upcoming);
   }
 }
 

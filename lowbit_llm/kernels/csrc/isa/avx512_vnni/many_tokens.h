@@ -171,6 +171,11 @@ class ManyTokens {
                                                                 inputs, groups, output, upcoming);
       }
     }
+    // Without the loop's test for a minimum, totals stay in registers, and prompts gain 5%.
+    if (tokens == kTileTokens && !places.has_minimum()) {
+      return multiply_tile<L, kTileTokens, false>(weights, places, Bytes{}, inputs, groups, output,
+                                                  upcoming);
+    }
     multiply_tile_of<L, kTileTokens>(tokens, weights, places, Bytes{}, inputs, groups, output,
                                      upcoming);
   }
