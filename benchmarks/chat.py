@@ -37,10 +37,16 @@ def first_tokens(model: Any, tokenizer: Any, text: str) -> None:
     print(f"from a saved chat to a first token: {resumed:.2f} s ({cold / resumed:.0f}x)")
 
 
+def exactly(tokens: int) -> dict[str, int]:
+    """Without drafts, which would race through a long reply that repeats itself."""
+    return {"max_new_tokens": tokens, "min_new_tokens": tokens, "lookahead": 0}
+
+
 def streaming(model: Any, tokenizer: Any) -> None:
     """Short runs of generate alternate with one long reply, on copies of its cache."""
     clock = Clock()
-    options = {"max_new_tokens": REPLY_TOKENS + 200, "min_new_tokens": REPLY_TOKENS + 200}
+    # With room to spare, since tokens that add only white space yield nothing.
+    options = exactly(2 * REPLY_TOKENS)
     stream = model.stream_chat(
         tokenizer, "Tell a story.", return_past_key_values=True, streamer=clock, **options
     )
@@ -50,11 +56,11 @@ def streaming(model: Any, tokenizer: Any) -> None:
         ratios = []
         for _ in range(9):
             start, before = time.perf_counter(), len(clock.times)
-            for _ in range(TIMED_TOKENS):
+            while len(clock.times) < before + TIMED_TOKENS:
                 cache = next(stream)[2]
             ours = (time.perf_counter() - start) / (len(clock.times) - before)
             plain, ids = Clock(), torch.tensor([[*cache.token_ids, 0]])
-            lengths = {"max_new_tokens": TIMED_TOKENS + 1, "min_new_tokens": TIMED_TOKENS + 1}
+            lengths = exactly(TIMED_TOKENS + 1)
             model.generate(ids, past_key_values=copy.deepcopy(cache), streamer=plain, **lengths)
             ratios.append((plain.times[-1] - plain.times[1]) / (len(plain.times) - 2) / ours)
         print(

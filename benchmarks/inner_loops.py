@@ -72,7 +72,8 @@ def main() -> None:
     for isa, cpu, rows, mark_of_one, mark_of_many, tokens in LOOPS:
         assembly = assembly_of(isa)
         one = loop_of(assembly, r"13multiply_tile\w*LayoutILi4", mark_of_one)
-        tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}EEEv"
+        tests_for_minimum = int(isa != "avx512_vnni")
+        tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}ELb{tests_for_minimum}EEEv"
         many = loop_of(assembly, r"ManyTokens\w*8multiply" if isa == "amx" else tile, mark_of_many)
         streamed = min(rows, 16) * 34  # one token takes a panel at a time
         print(
