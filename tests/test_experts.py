@@ -9,7 +9,9 @@ from tiny import MIXTURES, float_model, last_call_was_fused, low_bit_model, rand
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, explain
+from lowbit_llm.formats import reference
 from lowbit_llm.nn.sources import ExpertsSource
+from lowbit_llm.verify.reference import dequantized_twin, round_inputs
 
 IDS = random_ids(2, 40)
 
@@ -17,6 +19,14 @@ IDS = random_ids(2, 40)
 def typical_error(actual, expected):
     """The median over positions, since a router's near tie rightly changes a few."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+
+
+def check_within_noise(model, run=lambda model: model(IDS).logits):
+    """We are about as far from stock as plain torch is when it rounds activations as we do."""
+    rounding, expected = dequantized_twin(model), run(lowbit_llm.dequantize(model))
+    round_inputs(rounding, True)
+    noise = typical_error(run(rounding), expected)
+    assert noise < 0.1 and typical_error(run(model), expected) < 1.25 * noise
 
 
 @pytest.mark.parametrize("family", MIXTURES)
@@ -38,8 +48,8 @@ def test_each_mixture_matches_stock_and_survives_a_save(tmp_path, tokenizer, fam
         if ".gate." in name or "router" in name
     )
 
+    check_within_noise(model)
     logits, stock = model(IDS).logits, lowbit_llm.dequantize(model)
-    assert typical_error(logits, stock(IDS).logits) < 0.05
     for name, values in stock.state_dict().items():
         expected = original.state_dict()[name].float()
         assert (values - expected).norm() <= 0.1 * expected.norm(), name
@@ -79,18 +89,22 @@ def experts_of():
     }.get
 
 
-def test_gradients_pass_through_experts():
-    model, gradients = low_bit_model("mixtral", num_experts_per_tok=4), []
-    for each in (model, lowbit_llm.dequantize(model)):
-        embeddings = each.get_input_embeddings()(IDS).detach().requires_grad_()
-        each(inputs_embeds=embeddings, labels=IDS).loss.backward()
-        gradients.append(embeddings.grad[:, :-1])
-    assert typical_error(*gradients) < 0.08
+def test_gradients_pass_through_experts(monkeypatch):
+    def gradient(model):
+        embeddings = model.get_input_embeddings()(IDS).detach().requires_grad_()
+        model(inputs_embeds=embeddings, labels=IDS).loss.backward()
+        return embeddings.grad[:, :-1]
+
+    def round_but_pass_gradients(weight, inputs, as_rounded=reference.as_rounded):
+        return inputs + (as_rounded(weight, inputs) - inputs).detach()
+
+    monkeypatch.setattr(reference, "as_rounded", round_but_pass_gradients)
+    check_within_noise(low_bit_model("mixtral", num_experts_per_tok=4), gradient)
 
 
 def test_dense_and_sparse_layers_are_both_fused_and_router_logits_still_come():
     model = low_bit_model("qwen3_moe", mlp_only_layers=[0])
-    assert typical_error(model(IDS).logits, lowbit_llm.dequantize(model)(IDS).logits) < 0.05
+    check_within_noise(model)
     assert all(last_call_was_fused(model))
     assert model(IDS, output_router_logits=True).router_logits[0].shape == (80, 12)
 
@@ -118,7 +132,7 @@ def test_qwen35(tmp_path, tokenizer):
         "qwen3_5_text", layer_types=["linear_attention", "full_attention"], **heads
     ).save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, tokenizer=tokenizer)
-    assert typical_error(model(IDS).logits, lowbit_llm.dequantize(model)(IDS).logits) < 0.05
+    check_within_noise(model)
     assert lowbit_llm.verify(model, long_tokens=128).passed
 
 
