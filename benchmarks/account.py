@@ -22,7 +22,7 @@ import lowbit_llm
 # By the first pattern that matches "library symbol".
 KINDS = {
     "multiplies": r"multiply|unpack_tile",
-    "rounding inputs": r"round_input",
+    "rounding inputs": r"round_input|GatedProjection",
     "attention": r"Attention|product_|exponentiate|append_head|rotate_head",
     "waiting": r"libgomp|Worker::(claim|finish)|sched_yield",
     "other native": r"liblowbit",

@@ -90,8 +90,8 @@ def test_feeding(trio, sizes):
 
 
 def test_lengths_around_every_tile_edge(trio):
-    # Tokens per tile, query rows per block, keys per page, tokens per chunk, keys per segment.
-    for edge in (6, 24, 48, 64, 192, 256):
+    # Tokens per tile, query rows per block, keys per page, and tokens per chunk and segment.
+    for edge in (6, 24, 48, 64, 256):
         for length in (edge - 1, edge, edge + 1):
             trio.check(random_ids(2, length + 1, seed=length), [length, 1])
 

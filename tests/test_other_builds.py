@@ -21,6 +21,7 @@ KERNEL_TESTS = [
     "test_kernels_matrix.py",
     "test_kernels_attention.py",
     "test_same_bits.py::test_tiny_models",
+    "test_same_bits.py::test_tiny_models_wide_enough_to_gate_a_prompt_group_by_group",
     "test_experts.py::test_the_kernel_matches_its_plain_twin_and_ignores_the_batch",
     "test_adapters.py::test_the_fused_adapter_matches_peft_and_ignores_chunks",
 ]
@@ -92,7 +93,7 @@ def run_kernel_tests(environment, *arguments):
 
 @pytest.mark.skipif("avx512_vnni" not in library.supported_isas(), reason="needs AVX-512 VNNI")
 @pytest.mark.parametrize("pairing", "01")
-def test_both_tiles_of_avx512_whichever_is_quicker_here(pairing):
+def test_both_tiles_of_avx512(pairing):
     names = "every_stored_format or largest_sums or ignores_its_batch"
     run_kernel_tests({"LOWBIT_PAIRING": pairing}, "-k", f"avx512_vnni and ({names})")
 

@@ -56,6 +56,16 @@ def test_tiny_models(isa, family, feed, threads, kv_cache):
     check_feed(cached_model(family, kv_cache), *feed, threads)
 
 
+@pytest.mark.parametrize(
+    "family, low_bit",
+    [("llama", "int4"), ("phi3", "asym_int4"), ("glm4", "int6"), ("gemma2", "sym_int8")],
+)
+def test_tiny_models_wide_enough_to_gate_a_prompt_group_by_group(isa, family, low_bit):
+    """Single tokens, and five threads, make whole rows of gate and up instead."""
+    model = low_bit_model(family, options={"low_bit": low_bit}, intermediate_size=576)
+    check_feed(model, 43, 3, 2, [20, 28], 5)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_real_model(smol, threads):
     check_feed(smol, 270, 5, 3, [1, 2, 70, 200, 5], threads)

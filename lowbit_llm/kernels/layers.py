@@ -11,7 +11,7 @@ from .library import call, float_pointer
 from .pages import Pages, PageShape
 
 # Tokens per pass over the weights: enough to pay for unpacking them, few enough to stay in cache.
-CHUNK_TOKENS = 192
+CHUNK_TOKENS = 256
 # Each expert gets only a few of a chunk's tokens.
 _MIXTURE_CHUNK_TOKENS = 512
 # Longer chunks return to Python after every layer, so that Ctrl-C is seen.

@@ -17,6 +17,7 @@ struct Features {
 #if defined(LOWBIT_EMULATE_X86)
 Features features() { return {true, true, true, true}; }
 bool may_use_tiles() { return std::getenv("LOWBIT_EMULATE_REFUSAL") == nullptr; }
+bool is_amd() { return true; }
 #else
 struct Leaf {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -28,6 +29,8 @@ struct Leaf {
 bool has_bits(unsigned word, std::initializer_list<int> bits) {
   return std::all_of(bits.begin(), bits.end(), [&](int bit) { return word >> bit & 1; });
 }
+
+bool is_amd() { return Leaf(0, 0).ebx == signature_AMD_ebx; }
 
 Features features() {
   const Leaf basic(1, 0), extended(7, 0), further(7, 1);
@@ -59,6 +62,10 @@ bool may_use_tiles() {
 #endif
 
 }  // namespace
+
+// No CPU reports its pipes. With 512-bit vectors AMD has four, of which two multiply; Intel has
+// two.
+bool has_adding_pipes() { return is_amd(); }
 
 CpuProbe probe_cpu() {
   const Features has = features();

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -35,6 +34,9 @@ struct Target {
 
 extern const Target kPortableTarget, kAvx2Target, kAvxVnniTarget, kAvx512VnniTarget, kAmxTarget,
     kNeonTarget, kNeonDotprodTarget, kNeonI8mmTarget;
+
+// Whether this x86 CPU has vector pipes that add but cannot multiply.
+bool has_adding_pipes();
 
 #define LOWBIT_PRAGMA(text) _Pragma(#text)
 #if defined(LOWBIT_EMULATE_X86)

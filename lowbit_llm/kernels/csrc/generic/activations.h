@@ -27,6 +27,10 @@ struct RoundedInput {
   int tile_tokens(int64_t first_token) const {
     return static_cast<int>(std::min<int64_t>(kTileTokens, tokens - first_token));
   }
+  InputGroup& at(int64_t token, int64_t group) const {
+    const int64_t first = token / kTileTokens * kTileTokens;
+    return tile(first)[group * tile_tokens(first) + token - first];
+  }
 };
 
 template <int Parts>
@@ -109,37 +113,48 @@ inline bool rounds_input_alike(const Matrix& left, const Matrix& right) {
          same(left.input_scale, right.input_scale) && same(left.input_order, right.input_order);
 }
 
+// Rounds `count` groups. The i-th comes from read(i, values), multiplies the matrix's columns of
+// group_of(i), and goes to place_of(i).
+template <class Read, class GroupOf, class PlaceOf>
+LOWBIT_INLINE void round_groups(const Matrix& matrix, int64_t count, Read&& read,
+                                GroupOf&& group_of, PlaceOf&& place_of) {
+  // A group is one long chain of dependent steps. Taking several groups through each step lets the
+  // CPU overlap their chains.
+  constexpr int kGroupsAtOnce = 12;
+  Floats values[kGroupsAtOnce][kGroupVectors];
+  float scales[kGroupsAtOnce];
+  for (int64_t first = 0; first < count; first += kGroupsAtOnce) {
+    const int64_t now = std::min<int64_t>(kGroupsAtOnce, count - first);
+    for (int i = 0; i < now; ++i) read(first + i, values[i]);
+    for (int i = 0; i < now; ++i) scale_and_rotate(values[i], matrix, group_of(first + i));
+    for (int i = 0; i < now; ++i) scales[i] = choose_scale(values[i], matrix.format);
+    for (int i = 0; i < now; ++i)
+      round_group(values[i], scales[i], matrix.format, place_of(first + i));
+  }
+}
+
 // Rounds groups [begin, end) of one token. read(token, first_column, count, values) supplies a
 // group. `spare` has room for a padded row of floats.
 template <class Read>
 LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token, int64_t begin,
                                int64_t end, InputGroup* first_group, int64_t stride, void* spare) {
-  constexpr int kGroupsAtOnce = 12;
-  Floats values[kGroupsAtOnce][kGroupVectors];
   float* const row = static_cast<float*>(spare);
   for (int64_t column = 0; matrix.input_order && column < matrix.columns; column += kGroupSize) {
-    read(token, column, matrix.columns - column, values[0]);
-    std::memcpy(row + column, values[0], sizeof values[0]);
+    Floats values[kGroupVectors];
+    read(token, column, matrix.columns - column, values);
+    std::memcpy(row + column, values, sizeof values);
   }
-  const auto read_group = [&](int64_t column, Floats(&into)[kGroupVectors]) {
-    const int64_t count = matrix.columns - column;
+  const auto read_group = [&](int64_t index, Floats(&into)[kGroupVectors]) {
+    const int64_t column = (begin + index) * kGroupSize, count = matrix.columns - column;
     if (!matrix.input_order) return read(token, column, count, into);
     float gathered[kGroupSize];
     for (int i = 0; i < kGroupSize; ++i)
       gathered[i] = i < count ? row[matrix.input_order[column + i]] : 0;
     load_group(gathered, kGroupSize, into);
   };
-  // A group is one long chain of dependent steps. Taking several groups through each step lets the
-  // CPU overlap their chains.
-  for (int64_t first = begin; first < end; first += kGroupsAtOnce) {
-    const int64_t count = std::min<int64_t>(kGroupsAtOnce, end - first);
-    float scales[kGroupsAtOnce];
-    for (int i = 0; i < count; ++i) read_group((first + i) * kGroupSize, values[i]);
-    for (int i = 0; i < count; ++i) scale_and_rotate(values[i], matrix, first + i);
-    for (int i = 0; i < count; ++i) scales[i] = choose_scale(values[i], matrix.format);
-    for (int i = 0; i < count; ++i)
-      round_group(values[i], scales[i], matrix.format, first_group[(first + i) * stride]);
-  }
+  round_groups(
+      matrix, end - begin, read_group, [&](int64_t index) { return begin + index; },
+      [&](int64_t index) -> InputGroup& { return first_group[(begin + index) * stride]; });
 }
 
 template <class Read>

@@ -32,6 +32,7 @@
 #include "quantize.h"
 #include "decode.h"
 #include "rowwise.h"
+#include "gated_projection.h"
 #include "kv_pages.h"
 #include "attention.h"
 #include "experts.h"

@@ -12,6 +12,7 @@ class LayerRun {
                  std::max({hidden_size_, attended_size_, layer.down.columns})),
         adapters_(scratch, tokens, std::max({hidden_size_, attended_size_, layer.down.columns}),
                   adapter_ranks),
+        gated_(scratch, threads, tokens, layer.down),
         attention_(scratch, threads, layer.attention, batch.sequences, batch.sequence_count),
         experts_(scratch, threads, layer.experts, tokens),
         wide_(scratch.take<float>(tokens * wide_stride_)),
@@ -33,18 +34,17 @@ class LayerRun {
     float* hidden = batch.hidden + skipped * hidden_size_;
     attention_.run(worker, layer.attention, skipped ? &tail : batch.sequences, batch.sequence_count,
                    wide_ + skipped * wide_stride_, wide_stride_, attended_);
-    add_projection(worker, layer.attention_output, ReadRows{attended_, attended_size_},
-                   layer.attention_output_norm, hidden, finished);
+    add_to_hidden(worker, layer.attention_output_norm, hidden, finished, [&](Destination to) {
+      project_adapted(worker, &layer.attention_output, 1, finished,
+                      ReadRows{attended_, attended_size_}, to);
+    });
 
     if (layer.router.weight) {
       const float* rows = normalized(worker, layer.mlp_norm, hidden, finished);
       return experts_.route_and_add(worker, layer.router, layer.experts, rows, finished, hidden);
     }
-    project_normalized(worker, layer.mlp_norm, hidden, finished, layer.gate_up,
-                       layer.gate_up_count);
-    add_projection(worker, layer.down,
-                   ReadGated{wide_, wide_stride_, layer.down.columns, layer.activation},
-                   layer.mlp_output_norm, hidden, finished);
+    add_to_hidden(worker, layer.mlp_output_norm, hidden, finished,
+                  [&](Destination to) { run_mlp(worker, layer, hidden, finished, to); });
   }
 
  private:
@@ -85,13 +85,27 @@ class LayerRun {
     project_adapted(worker, matrices, count, tokens, read, {wide_, wide_stride_, false});
   }
 
-  // hidden += norm(matrix * input), where the norm is optional
-  template <class Read>
-  void add_projection(Worker& worker, const Matrix& matrix, const Read& read, const Norm& norm,
-                      float* hidden, int64_t tokens) const {
+  void run_mlp(Worker& worker, const Layer& layer, const float* hidden, int64_t tokens,
+               Destination destination) const {
+    if (!GatedProjection::applies(layer, tokens, worker)) {
+      project_normalized(worker, layer.mlp_norm, hidden, tokens, layer.gate_up,
+                         layer.gate_up_count);
+      const ReadGated gated{wide_, wide_stride_, layer.down.columns, layer.activation};
+      return project_adapted(worker, &layer.down, 1, tokens, gated, destination);
+    }
+    const ReadRows read{normalized(worker, layer.mlp_norm, hidden, tokens), hidden_size_};
+    const RoundedInput input{buffers_.rounded, tokens, group_count(layer.gate_up[0])};
+    round_input(worker, layer.gate_up[0], input, read, buffers_.own(worker));
+    const RoundedInput gated = gated_.run(worker, layer, input, buffers_.own(worker));
+    multiply(worker, &layer.down, 1, gated, destination, buffers_);
+  }
+
+  // hidden += norm(what compute(destination) writes), where the norm is optional
+  template <class Compute>
+  void add_to_hidden(Worker& worker, const Norm& norm, float* hidden, int64_t tokens,
+                     Compute&& compute) const {
     const bool has_norm = norm.weight != nullptr;
-    project_adapted(worker, &matrix, 1, tokens, read,
-                    {has_norm ? narrow_ : hidden, hidden_size_, !has_norm});
+    compute(Destination{has_norm ? narrow_ : hidden, hidden_size_, !has_norm});
     if (!has_norm) return;
     worker.share(tokens, [&](int64_t token) {
       normalize(norm, narrow_ + token * hidden_size_, hidden_size_, hidden + token * hidden_size_,
@@ -134,6 +148,7 @@ class LayerRun {
   const int64_t hidden_size_, attended_size_, wide_stride_;
   const MultiplyBuffers buffers_;
   const AdapterRun adapters_;
+  const GatedProjection gated_;
   const AttentionRun attention_;
   const ExpertsRun experts_;
   float* const wide_;      // [tokens][wide_stride_]: q, k, v and later gate, up

@@ -6,6 +6,14 @@ struct Destination {
   bool accumulate;
 };
 
+// The rest of a matrix, from a row that starts a panel.
+inline Matrix rows_from(Matrix matrix, int64_t row) {
+  matrix.panels += row / kPanelRows * Geometry(matrix.format).panel_bytes(group_count(matrix));
+  matrix.rows -= row;
+  if (matrix.bias) matrix.bias += row;
+  return matrix;
+}
+
 // Tiles [begin, end) of `matrix`, for all tokens.
 template <class L>
 void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const RoundedInput& input,
