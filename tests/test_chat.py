@@ -57,7 +57,7 @@ def test_send_stream_regenerate_and_undo(chat):
 def test_progress_runs_from_nothing_to_all_new_tokens(chat):
     chat.send("short")
     seen = []
-    chat.send("long " * 100, on_progress=seen.append)
+    chat.send("long " * 140, on_progress=seen.append)
     assert {(each.total, each.cached) for each in seen} == {
         (chat.stats[-1].prompt_tokens, chat.stats[-1].reused_tokens)
     }
@@ -75,7 +75,7 @@ def test_an_interrupted_prefill_keeps_its_work_and_not_its_question(chat):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        chat.send("long " * 100, on_progress=interrupt)
+        chat.send("long " * 140, on_progress=interrupt)
     assert len(chat.history) == 1
     assert cold_reply(chat, "long " * 100) == chat.send("long " * 100)
     assert chat.stats[-1].reused_tokens > 100
