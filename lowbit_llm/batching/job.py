@@ -89,7 +89,7 @@ class Job:
     def choose(self, logits: torch.Tensor) -> int:
         """Takes the next token, by logits [1, vocabulary]."""
         step = self._chooser.step(logits.clone())  # a processor may work in place
-        token, completion = int(step.ids[0, -1]), self.completion
+        token, completion = int(step.tokens), self.completion
         self.tokens.append(token)
         completion.token_ids.append(token)
         if token not in self.decoding.stop_ids:

@@ -89,7 +89,7 @@ class Turn:
                 self._speculator,
                 self._on_progress,
             )
-            return (int(step.ids[0, -1]) for step in steps)
+            return (int(step.tokens) for step in steps)
         # Beam search knows its first token only when it knows its last.
         ids = self._model.generate(torch.tensor([self._prompt]), **self.decoding.generate_options)
         return iter(ids[0, len(self._prompt) :].tolist())

@@ -108,7 +108,7 @@ def _lean_loop(
     chooser = Chooser(input_ids, processors, criteria, config)
     for step in decode(stepper, inner.feed(new_ids), chooser):
         if streamer is not None:
-            streamer.put(step.ids[:, -1])
+            streamer.put(step.tokens)
         if config.return_dict_in_generate and config.output_scores:
             scores.append(step.scores)
         if config.return_dict_in_generate and config.output_logits:

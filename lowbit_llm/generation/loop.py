@@ -19,6 +19,7 @@ from .steppers import Stepper
 
 class Step(NamedTuple):
     ids: torch.Tensor  # [batch, length], the new token included
+    tokens: torch.Tensor  # [batch], the new ones
     logits: torch.Tensor
     scores: torch.Tensor  # after the logits processors
     finished: bool
@@ -77,11 +78,11 @@ class Chooser:
         tokens = choose(scores, config.do_sample, self._generator)
         if stopping.pads_finished_rows and not all(stopping.running):
             tokens = torch.where(torch.tensor(stopping.running), tokens, config._pad_token_tensor)
-        self._ids = torch.cat((self._ids, tokens[:, None]), dim=-1)
+        self._ids = torch.cat((self._ids, tokens.view(-1, 1)), dim=-1)
         if self._kept_scores is not None:
             self._kept_scores += (scores,)
         stopping.update(self._ids, tokens, self._kept_scores)
-        return Step(self._ids, logits, scores, not any(stopping.running))
+        return Step(self._ids, tokens, logits, scores, not any(stopping.running))
 
 
 def decode(stepper: Stepper, logits: torch.Tensor, chooser: Chooser) -> Iterator[Step]:
@@ -94,7 +95,7 @@ def decode(stepper: Stepper, logits: torch.Tensor, chooser: Chooser) -> Iterator
             yield (step := chooser.step(logits))
             if step.finished:
                 return
-            logits = stepper.feed(step.ids[:, -1:])
+            logits = stepper.feed(step.tokens.view(-1, 1))
     finally:
         if isinstance(stepper, SpeculativeStepper):
             stepper.settle()

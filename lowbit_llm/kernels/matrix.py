@@ -40,10 +40,10 @@ def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
     """The float values of the listed rows: [*rows.shape, columns]."""
     if rows.dtype not in (torch.int64, torch.int32) or not rows.is_cpu:
         raise TypeError(f"token ids must be integers on the CPU, not {rows.dtype} on {rows.device}")
-    rows = dense(rows.long())
+    rows = dense(rows if rows.dtype is torch.int64 else rows.long())
     output = empty_floats(*rows.shape, matrix.columns)
     if rows.numel():
-        lowest, highest = map(int, (rows, rows) if rows.numel() == 1 else rows.aminmax())
+        lowest, highest = [rows.item()] * 2 if rows.numel() == 1 else map(int, rows.aminmax())
         if lowest < 0 or highest >= matrix.rows:
             raise IndexError(
                 f"token id {lowest if lowest < 0 else highest} is outside this embedding's "
