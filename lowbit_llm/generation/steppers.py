@@ -11,6 +11,7 @@ from ..kernels.layers import Rotary, chunk_bounds
 from ..models.call import PackedCall, padding_problem
 from ..models.decoder import FusedDecoder
 from ..models.describe import is_stock
+from ..models.ends import plain_token_pass
 from ..models.plan import has_hooks
 from ..nn.cache import adopt, holds_every_token, is_plain_dynamic, page_plain_layers
 from ..nn.cache_argument import cache_argument_of
@@ -107,9 +108,12 @@ class FusedStepper:
         self._decoder: FusedDecoder = model.model
         self._model, self._cache = model, cache
         self._plan = self._decoder.fusion_plan()
+        assert self._plan.whole_stack is not None
+        self._stack = self._plan.whole_stack
+        self._token_pass = plain_token_pass(model, self._stack)
         self._mask, self._positions = mask, positions
         self._tables: list[Rotary] = []
-        self._tables_used = 0  # of the columns of `_positions`, for which the tables are
+        self._first_slot = 0  # of the cache, at which `_positions` and their tables start
         self._ahead = _POSITIONS_AHEAD if rope_boundary(model.config)[0] == float("inf") else 0
         self._decoder._lowbit_last_reasons.value = None
 
@@ -137,22 +141,23 @@ class FusedStepper:
         store.require_batch(shape[0])
         return padding_problem(cache.layers[0], mask, *shape) is None
 
-    def _rotary(self, tokens: int) -> list[Rotary]:
-        """After the first feed, tables are taken many positions ahead: it saves Python."""
+    def _place_in_tables(self, past: int, tokens: int) -> int:
+        """Where the tokens after `past` slots start in the tables, which it renews if need be.
+
+        After the first feed, tables are taken many positions ahead: it saves Python.
+        """
         assert self._positions is not None
-        start = self._tables_used
+        start = past - self._first_slot
         if not self._tables:
-            self._tables = self._decoder.rotary_tables(self._positions)
+            self._tables, self._first_slot = self._decoder.rotary_tables(self._positions), past
         elif start < 0 or start + tokens > self._positions.shape[1]:
             last = self._positions[:, -1:] - (self._positions.shape[1] - start)
             self._positions = last + torch.arange(1, tokens + self._ahead + 1)
-            self._tables, start = self._decoder.rotary_tables(self._positions), 0
-        end = self._tables_used = start + tokens
-        return [(cos[:, start:end], sin[:, start:end]) for cos, sin in self._tables]
+            self._tables, self._first_slot = self._decoder.rotary_tables(self._positions), past
+        return past - self._first_slot
 
     def rewind(self, tokens: int) -> None:
         self._cache.crop(-tokens)
-        self._tables_used -= tokens
 
     def feed(
         self, ids: torch.Tensor, on_progress: OnProgress | None = None, keep: int = 1
@@ -162,19 +167,26 @@ class FusedStepper:
         if self._positions is None:
             self._positions = PackedCall(layers[0], mask, tokens).positions()
         past = layers[0].slots
-        # Taken once for the whole feed, as transformers does.
-        rotary = self._rotary(tokens)
-        assert self._plan.whole_stack is not None
-        for start, end in chunk_bounds(tokens, self._plan.whole_stack.chunk_tokens):
+        # Tables are taken once for the whole feed, as transformers does.
+        first = self._place_in_tables(past, tokens)
+        store = layers[0].store
+        if self._token_pass and ids.shape == (1, 1) and mask is None and store.real is None:
+            logits = self._token_pass.run(int(ids), store.rows[0], past, self._tables, first)
+            for layer in layers:
+                layer.slots = past + 1
+            if on_progress is not None:
+                on_progress(1)
+            return logits
+        for start, end in chunk_bounds(tokens, self._stack.chunk_tokens):
             call = PackedCall(
                 layers[0], None if mask is None else mask[:, : past + end], end - start
             )
-            whole = end - start == tokens
+            part = slice(first + start, first + end)
             hidden = call.run(
-                self._plan.whole_stack,
+                self._stack,
                 layers,
-                self._decoder.embed_tokens(ids if whole else ids[:, start:end]),
-                rotary if whole else [(c[:, start:end], s[:, start:end]) for c, s in rotary],
+                self._decoder.embed_tokens(ids[:, start:end]),
+                [(cos[:, part], sin[:, part]) for cos, sin in self._tables],
                 finished=keep if end == tokens else 0,
             )
             if on_progress is not None:

@@ -74,10 +74,22 @@ class LayerStack:
             check_layer(layer, hidden_size)
         if len(set(map(layer_sizes, layers))) != 1:
             raise ValueError("its layers differ in size")
-        self._layers = (structs.Layer * len(layers))(*layers)
-        self._hidden_size, self._shape = hidden_size, shape
+        self.layers = (structs.Layer * len(layers))(*layers)
+        self.hidden_size, self._shape = hidden_size, shape
         self.chunk_tokens = _MIXTURE_CHUNK_TOKENS if layers[0].router.weight else CHUNK_TOKENS
         self._rotary_count = 1 + max(layer.rotary_table for layer in layers)
+
+    def check_pages(self, pages: Pages) -> None:
+        if pages.shape != self._shape:
+            raise ValueError("the cache does not belong to these layers")
+
+    def check_rotary(self, rotary: Sequence[Rotary], tokens: int) -> None:
+        if len(rotary) < self._rotary_count:
+            raise ValueError("the rotary tables do not belong to these layers")
+        for cos, sin in rotary:
+            size = min(cos.shape[-1] // 2 * 2, self._shape.head_size)
+            float_pointer(cos, tokens, size)
+            float_pointer(sin, tokens, size)
 
     def run(
         self,
@@ -91,13 +103,10 @@ class LayerStack:
         With one span, `finished` says that only so many final rows of the result will be read.
         """
         tokens = sum(span.tokens for span in spans)
-        float_pointer(hidden, tokens, self._hidden_size)
-        if len(rotary) < self._rotary_count or any(s.pages.shape != self._shape for s in spans):
-            raise ValueError("the rotary tables or the cache do not belong to these layers")
-        for cos, sin in rotary:
-            size = min(cos.shape[-1] // 2 * 2, self._shape.head_size)
-            float_pointer(cos, tokens, size)
-            float_pointer(sin, tokens, size)
+        float_pointer(hidden, tokens, self.hidden_size)
+        self.check_rotary(rotary, tokens)
+        for span in spans:
+            self.check_pages(span.pages)
         for start, end in chunk_bounds(tokens, self.chunk_tokens):
             wanted = -1
             if finished is not None and len(spans) == 1:
@@ -132,8 +141,8 @@ class LayerStack:
             len(sequences),
             (structs.RotaryTable * len(tables))(*tables),
         )
-        count = len(self._layers)
+        count = len(self.layers)
         step = count if end - start <= _TOKENS_PER_WHOLE_STACK_CALL else 1
         for first in range(0, count, step):
             batch.finished_tokens = finished if first + step == count else -1
-            call("lowbit_run_layers", self._layers[first], step, batch)
+            call("lowbit_run_layers", self.layers[first], step, batch)

@@ -36,19 +36,23 @@ def quantize_rows(
     call("lowbit_quantize", matrix, rounding, pointer, first_row, len(source))
 
 
+def check_row(embedding: structs.Matrix, token: int) -> None:
+    if not 0 <= token < embedding.rows:
+        raise IndexError(
+            f"token id {token} is outside this embedding's {embedding.rows} rows. "
+            "Use the tokenizer that belongs to the model."
+        )
+
+
 def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
     """The float values of the listed rows: [*rows.shape, columns]."""
     if rows.dtype not in (torch.int64, torch.int32) or not rows.is_cpu:
         raise TypeError(f"token ids must be integers on the CPU, not {rows.dtype} on {rows.device}")
-    rows = dense(rows if rows.dtype is torch.int64 else rows.long())
+    rows = dense(rows.long())
     output = empty_floats(*rows.shape, matrix.columns)
     if rows.numel():
-        lowest, highest = [rows.item()] * 2 if rows.numel() == 1 else map(int, rows.aminmax())
-        if lowest < 0 or highest >= matrix.rows:
-            raise IndexError(
-                f"token id {lowest if lowest < 0 else highest} is outside this embedding's "
-                f"{matrix.rows} rows. Use the tokenizer that belongs to the model."
-            )
+        for extreme in (rows,) if rows.numel() == 1 else rows.aminmax():
+            check_row(matrix, int(extreme))
         call("lowbit_decode_rows", matrix, rows.data_ptr(), rows.numel(), output.data_ptr())
     return output
 

@@ -76,7 +76,7 @@ class PackedCall:
     def pack(self, values: torch.Tensor) -> torch.Tensor:
         """[batch or 1, tokens, n] to [real tokens, n]. It may share memory with `values`."""
         if self._real is None and values.shape[:2] == self.shape and values.is_contiguous():
-            return values.view(-1, values.shape[2])  # the same, in one operation
+            return values.view(-1, values.shape[2])  # fewer operations for the usual case
         values = values.expand(*self.shape, -1)
         return (values.flatten(0, 1) if self._real is None else values[self._real]).contiguous()
 
