@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import QUESTIONS, TEMPLATE, byte_tokenizer, converse, float_model, low_bit_model
 
 import lowbit_llm
-from lowbit_llm.kernels import layers
+from lowbit_llm.kernels import layers, token_pass
 
 # Printable bytes only, so that a reply's text gives its tokens back.
 PLAIN = {"max_new_tokens": 6, "suppress_tokens": list(range(94, 264))}
@@ -56,7 +56,7 @@ def test_unfused_turns_part_only_at_a_near_tie(smol_360m):
 
 
 def interrupted_turn(model, question, history, cache, native_calls, monkeypatch):
-    """Ctrl-C right after so many calls into the layers. Returns the last cache that was seen."""
+    """Ctrl-C right after so many native calls. Returns the last cache that was seen."""
     honest, calls = layers.call, iter(range(native_calls))
 
     def call(*arguments):
@@ -66,6 +66,7 @@ def interrupted_turn(model, question, history, cache, native_calls, monkeypatch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(layers, "call", call)
+        patch.setattr(token_pass, "call", call)
         options = {**PLAIN, "max_new_tokens": 40, "return_past_key_values": True}
         for step in model.stream_chat(byte_tokenizer(), question, history, cache, **options):
             cache = step[2]
