@@ -7,9 +7,9 @@ import torch
 from tiny import FAMILIES, float_model, low_bit_model, random_ids
 
 import lowbit_llm
-from lowbit_llm.batching import scheduler as scheduling
 from lowbit_llm.batching.job import Job, Listener, plan_reply
 from lowbit_llm.batching.scheduler import Scheduler
+from lowbit_llm.kernels.layers import LayerStack
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 SHARED = "A long preamble that several prompts have in common. " * 3
@@ -112,6 +112,24 @@ def test_a_long_prompt_does_not_stall_a_running_reply(model):
     assert len(second.completion.token_ids) == 1
 
 
+@pytest.mark.parametrize("lookahead", [0, 8])
+def test_a_reply_goes_in_and_out_of_company(model, lookahead, cheap_drafts):
+    """The company stays both for less and for more than one set of rotary tables lasts."""
+    scheduler, options = Scheduler(model, 8, None, 48), {"max_new_tokens": 900, **SAMPLING}
+    expected = submit(scheduler, model, 5, lookahead=0, **options)
+    finish(scheduler)
+    job = submit(scheduler, model, 5, lookahead=lookahead, **options)
+    for stay in (1, 3, 150, 2):
+        for _ in range(4):
+            scheduler.step()
+        visitor = submit(scheduler, model, 9, stay, max_new_tokens=stay, lookahead=0)
+        while not visitor.has_ended:
+            scheduler.step()
+    assert not job.has_ended
+    finish(scheduler)
+    assert job.tokens == expected.tokens
+
+
 def test_cancelling_frees_the_place_in_one_step(model):
     scheduler = Scheduler(model, 1, None, 48)
     running, waiting, last = (submit(scheduler, model, 5, seed) for seed in range(3))
@@ -127,14 +145,15 @@ def test_a_failing_reply_harms_no_other(model, monkeypatch, where):
     def fail(*_):
         raise MemoryError
 
-    def picky(model, pieces, real=scheduling.feed_together):
-        return fail() if any(len(p.tokens) == 7 for p in pieces) else real(model, pieces)
+    def picky(stack, hidden, spans, *others, real=LayerStack.run, **options):
+        run = fail if any(span.tokens == 7 for span in spans) else real
+        return run(stack, hidden, spans, *others, **options)
 
     scheduler = Scheduler(model, 8, None, 48)
     expected = submit(scheduler, model, 5)
     finish(scheduler)
     if where == "layers":
-        monkeypatch.setattr(scheduling, "feed_together", picky)
+        monkeypatch.setattr(LayerStack, "run", picky)
     good = submit(scheduler, model, 5, lookahead=0)
     bad = submit(scheduler, model, 7, 1, logits_processor=[fail] * (where == "sampling"))
     finish(scheduler)

@@ -14,12 +14,12 @@ from ..chat.prefix_cache import ChatCache
 from ..chat.token_stream import PrefillProgress, RecordingStepper, start_speculator
 from ..generation.draft_length import DraftPrice
 from ..generation.speculation import Speculator
-from ..generation.steppers import FusedStepper, rope_boundary
+from ..generation.steppers import FusedStepper, OnHidden, rope_boundary
 from ..kernels.layers import CHUNK_TOKENS
 from ..nn.cache import holds_every_token
 from .cache_pool import CachePool, in_pages
 from .job import Job
-from .together import Piece, feed_together
+from .together import Piece, SharedPass
 
 
 @dataclass(eq=False)
@@ -27,8 +27,11 @@ class _Stream:
     job: Job
     cache: ChatCache
     speculator: Speculator | None
-    # For a text that cannot share a pass with others.
-    alone: RecordingStepper | None = None
+    stepper: RecordingStepper | None = None  # for the steps in which it shares no pass
+
+    @property
+    def on_hidden(self) -> OnHidden | None:
+        return self.speculator.on_hidden if self.speculator else None
 
     @property
     def unread(self) -> int:
@@ -48,7 +51,7 @@ def _failing_alone(job: Job) -> Iterator[None]:
 
 
 class Scheduler:
-    """One thread calls `step`. Any thread may call `submit`."""
+    """One thread calls `step`. Any thread may call `submit`. The model must not change."""
 
     @torch.no_grad()
     def __init__(
@@ -61,7 +64,8 @@ class Scheduler:
             raise ValueError(f"max_streams must be 1 or more, not {max_streams!r}.")
         self._model, self._max_streams, self._prefill_tokens = model, max_streams, prefill_tokens
         self.pool = CachePool(model, cache_budget)
-        self._is_fused = FusedStepper.applies(model, self.pool.new_cache())
+        is_fused = FusedStepper.applies(model, self.pool.new_cache())
+        self._shared_pass = SharedPass(model) if is_fused else None
         self._boundary, keeps_changing = rope_boundary(model.config)
         # Past its boundary, a dynamic rotary embedding remembers the longest text of any request.
         window = self._boundary if keeps_changing else token_limit(model, {})
@@ -164,7 +168,7 @@ class Scheduler:
         for streams in (begun, self._admit()):
             for stream in streams:
                 # Unfused layers round by the chunk, which therefore must not depend on the load.
-                count = budget if self._is_fused else CHUNK_TOKENS
+                count = budget if self._shared_pass else CHUNK_TOKENS
                 if len(stream.job.tokens) > self._boundary or not holds_every_token(stream.cache):
                     count = stream.unread
                 tokens = stream.job.tokens[-stream.unread :][:count]
@@ -173,28 +177,25 @@ class Scheduler:
                     return pieces
         return pieces
 
+    def _can_share(self, stream: _Stream) -> bool:
+        return stream.on_hidden is None and len(stream.job.tokens) <= self._boundary
+
     def _feed(self, pieces: dict[_Stream, Piece]) -> dict[_Stream, torch.Tensor]:
-        for stream in pieces:
-            on_hidden = stream.speculator.on_hidden if stream.speculator else None
-            shares = self._is_fused and not on_hidden and len(stream.job.tokens) <= self._boundary
-            if not shares and stream.alone is None:
-                stream.alone = RecordingStepper(self._model, stream.cache, on_hidden)
-        shared = {stream: piece for stream, piece in pieces.items() if stream.alone is None}
+        shared = {stream: piece for stream, piece in pieces.items() if self._can_share(stream)}
         logits: dict[_Stream, torch.Tensor] = {}
-        if len(shared) > 1:
+        if self._shared_pass is not None and len(shared) > 1:
             # After a failure each runs by itself, below, and only the culprit fails again.
             with suppress(Exception):
-                together = feed_together(self._model, list(shared.values()))
+                together = self._shared_pass.feed(list(shared.values()))
                 logits.update(zip(shared, together, strict=True))
         for stream, piece in pieces.items():
             if stream in logits:
                 continue
             with _failing_alone(stream.job):
-                if stream.alone is None:
-                    [logits[stream]] = feed_together(self._model, [piece])
-                else:
-                    ids = torch.tensor([piece.tokens])
-                    logits[stream] = stream.alone.feed(ids, keep=max(1, piece.keep))
+                if stream.stepper is None:
+                    stream.stepper = RecordingStepper(self._model, stream.cache, stream.on_hidden)
+                ids = torch.tensor([piece.tokens])
+                logits[stream] = stream.stepper.feed(ids, keep=max(1, piece.keep))
         return logits
 
     def _take(self, stream: _Stream, piece: Piece, logits: torch.Tensor) -> None:
@@ -211,7 +212,5 @@ class Scheduler:
             draft.popleft()
             assert stream.speculator is not None
             stream.speculator.accept()
-        if draft and stream.alone is not None:
-            stream.alone.rewind(len(draft))
-        elif draft:
+        if draft:
             stream.cache.crop(-len(draft))
