@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,6 +16,8 @@ import openai
 import pydantic
 import pytest
 import torch
+
+from lowbit_llm.cli.serve import listen
 
 KEY = "test-key"
 HELLO = [{"role": "user", "content": "Name three colours."}]
@@ -221,6 +224,12 @@ def test_key_size_and_unknown_routes(http):
         assert http.post("/v1/completions", content=body).status_code == 413
     assert http.post("/v1/completions", json={"prompt": [-1]}).status_code == 400
     assert "error" in http.get("/v1/embeddings").json()
+
+
+def test_connections_send_without_delay():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        with listener.accept()[0] as connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -32,6 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise OSError(f"Cannot listen: {error}. Choose another --host or --port.") from None
+    # Connections inherit this. asyncio sets it only on its own listeners, and without it a body
+    # waits 40 ms for the client to acknowledge the headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
 def run(arguments: argparse.Namespace) -> None:
     try:
         import uvicorn
@@ -52,17 +64,12 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.prefill_tokens,
     )
     # Before the model loads, so that a port in use shows at once. Clients wait until it has.
-    host, is_v6 = arguments.host, ":" in arguments.host
-    try:
-        family = socket.AF_INET6 if is_v6 else socket.AF_INET
-        listener = socket.create_server((host, arguments.port), family=family)
-    except (OSError, OverflowError) as error:
-        raise OSError(f"Cannot listen: {error}. Choose another --host or --port.") from None
-    with listener:
+    with listen(arguments.host, arguments.port) as listener:
         model, tokenizer = loading.load_generator(arguments)
         settings.drafting = loading.drafting_options(arguments, tokenizer)
         app = create_app(model, tokenizer, settings)
-        note(f"Serving at http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}/v1")
+        host = f"[{arguments.host}]" if listener.family == socket.AF_INET6 else arguments.host
+        note(f"Serving at http://{host}:{listener.getsockname()[1]}/v1")
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on"))
         # uvicorn drains, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
