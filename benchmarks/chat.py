@@ -54,7 +54,7 @@ def streaming(model: Any, tokenizer: Any) -> None:
         while len(clock.times) < place:
             next(stream)
         ratios = []
-        for _ in range(9):
+        for _ in range(45):
             start, before = time.perf_counter(), len(clock.times)
             while len(clock.times) < before + TIMED_TOKENS:
                 cache = next(stream)[2]

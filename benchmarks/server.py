@@ -34,7 +34,7 @@ def streamed(response: httpx.Response) -> Any:
 def speed(http: httpx.Client, model: Any) -> None:
     request = {"prompt": [5] * 8, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
     ratios = []
-    for _ in range(15):
+    for _ in range(45):
         direct = time_generate(model, 8, 48)["decode"]
         body = request | {"stream": True, "lookahead": 0}
         with http.stream("POST", "/v1/completions", json=body) as response:
