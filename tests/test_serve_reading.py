@@ -9,6 +9,7 @@ from tiny import TEMPLATE, byte_tokenizer, low_bit_model
 from lowbit_llm.batching.job import Listener
 from lowbit_llm.serve.planner import Planner
 from lowbit_llm.serve.protocol import ChatRequest, parse
+from lowbit_llm.serve.tools import with_tools_as_text
 
 PARAMETERS = {"properties": {"x": {"const": 1}}, "required": ["x"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
@@ -105,3 +106,12 @@ def test_a_template_that_demands_alternation(model):
     messages = [{"role": role, "content": role} for role in ("system", "user", "user")]
     prompt = planned(model, tokenizer, messages=messages).job.tokens
     assert tokenizer.decode(prompt) == "<s>u:system\n\nuser\n\nuser</s><s>a:"
+
+
+@pytest.mark.parametrize(("tools", "reminded"), [(TOOLS, [3, 5]), ([], [])])
+def test_each_run_of_results_ends_with_what_to_do_next(tools, reminded):
+    roles = ["user", "assistant", "tool", "tool", "assistant", "tool"]
+    messages = [{"role": role, "content": f"text {i}"} for i, role in enumerate(roles)]
+    texts = [each["content"] for each in with_tools_as_text(messages, tools)[-len(roles) :]]
+    assert all(f"text {i}" in text for i, text in enumerate(texts))
+    assert [i for i, text in enumerate(texts) if "Use this result" in text] == reminded

@@ -1,6 +1,7 @@
 """Tools: telling a model of them, and the grammar of a call."""
 
 import json
+from itertools import zip_longest
 from typing import Any
 
 from ..chat.history import Message
@@ -16,6 +17,8 @@ _INSTRUCTIONS = (
     f'{CALL_OPEN}{{{{"name": "function name", "arguments": {{{{"argument name": "value"}}}}}}}}'
     f"{CALL_CLOSE}\nIf none of them helps, answer in plain text."
 )
+# Without it a small model repeats its call. In the system message it has little effect.
+_AFTER_RESULTS = "\nUse this result to answer in plain text, unless you need a different call."
 
 
 def offered_functions(request: ChatRequest) -> list[Function]:
@@ -44,12 +47,14 @@ def template_takes_tools(tokenizer: Any) -> bool:
 def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """For other templates: tools, calls and results become plain text."""
     plain = []
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         role, text = message["role"], message["content"]
         for call in message.get("tool_calls", ()):
             text += CALL_OPEN + json.dumps(call["function"], ensure_ascii=False) + CALL_CLOSE
         if role == "tool":
             role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            if tools and (following is None or following["role"] != "tool"):
+                text += _AFTER_RESULTS
         rest = {key: message[key] for key in message.keys() - {"tool_calls", "tool_call_id"}}
         plain.append(rest | {"role": role, "content": text})
     if not tools:
