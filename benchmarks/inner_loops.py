@@ -20,12 +20,12 @@ LOOPS = [
     ("neon_dotprod", "neoverse-v1", 8, "sdot", "sdot", 4),
     ("neon_i8mm", "neoverse-v1", 8, "sdot", "smmla", 8),
     ("avx_vnni", "alderlake", 16, "vpdpbusd", "vpdpbusd", 6),
-    ("avx512_vnni", "icelake-server", 32, "vpdpbusd", "vpdpbusd", 8),
     # Scaling the sums takes longer than the matrix unit does, and runs beside it.
     ("amx", "icelake-server", 32, "vpdpbusd", "vcvtdq2ps", 1),
 ]
 _INSTANCE = """
 #include "{isa}/target.cpp"
+const bool kTunedForAmd = false;
 using Many = ManyTokens<Layout<4, true, 1>::Unpacked>;
 auto many = &Many::multiply;
 auto one = &multiply_tile<Layout<4, true, 1>, 1>;
@@ -72,12 +72,10 @@ def main() -> None:
     for isa, cpu, rows, mark_of_one, mark_of_many, tokens in LOOPS:
         assembly = assembly_of(isa)
         one = loop_of(assembly, r"13multiply_tile\w*LayoutILi4", mark_of_one)
-        tests_for_minimum = int(isa != "avx512_vnni")
-        tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}ELb{tests_for_minimum}EEEv"
+        tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}EEEv"
         many = loop_of(assembly, r"ManyTokens\w*8multiply" if isa == "amx" else tile, mark_of_many)
-        streamed = min(rows, 16) * 34  # one token takes a panel at a time
         print(
-            f"| `{isa}` | {cpu} | {streamed / cycles(one, isa, cpu):.1f} "
+            f"| `{isa}` | {cpu} | {rows * 34 / cycles(one, isa, cpu):.1f} "
             f"| {tokens * rows * 64 / cycles(many, isa, cpu):.0f} |",
             flush=True,
         )

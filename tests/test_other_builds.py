@@ -92,10 +92,10 @@ def run_kernel_tests(environment, *arguments):
 
 
 @pytest.mark.skipif("avx512_vnni" not in library.supported_isas(), reason="needs AVX-512 VNNI")
-@pytest.mark.parametrize("pairing", "01")
-def test_both_tiles_of_avx512(pairing):
+@pytest.mark.parametrize("for_amd", "01")
+def test_both_tunings_of_avx512(for_amd):
     names = "every_stored_format or largest_sums or ignores_its_batch"
-    run_kernel_tests({"LOWBIT_PAIRING": pairing}, "-k", f"avx512_vnni and ({names})")
+    run_kernel_tests({"LOWBIT_TUNE_FOR_AMD": for_amd}, "-k", f"avx512_vnni and ({names})")
 
 
 @needs("--run-builds")
@@ -109,7 +109,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         "LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", library.supported_isas(), *flags),
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
-        "LOWBIT_PAIRING": "1",
+        "LOWBIT_TUNE_FOR_AMD": "1",
     }
     run_kernel_tests(environment, "-k", SANITIZED)
 
@@ -121,8 +121,10 @@ def test_vnni_and_amx_with_stand_ins_for_their_instructions(tmp_path):
     flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
     lacking = {"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.supported_isas())
     environment = {"LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", lacking, *flags)}
-    environment["LOWBIT_PAIRING"] = "1"
     run_kernel_tests(environment, "-k", f"({' or '.join(lacking)}) and {EMULATED}")
+    if "avx512_vnni" in lacking:
+        for_intel = environment | {"LOWBIT_TUNE_FOR_AMD": "0"}
+        run_kernel_tests(for_intel, "-k", "avx512_vnni and largest_sums")
     refused = subprocess.run(
         [sys.executable, "-m", "lowbit_llm", "info"],
         env=os.environ | environment | {"LOWBIT_EMULATE_REFUSAL": "1"},

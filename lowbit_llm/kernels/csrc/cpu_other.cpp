@@ -33,6 +33,8 @@ static bool has_i8mm() { return false; }
 constexpr bool kPrefersI8mm = false;
 #endif
 
+const bool kTunedForAmd = false;
+
 CpuProbe probe_cpu() {
   CpuProbe probe;
   auto& targets = probe.targets;

@@ -63,9 +63,12 @@ bool may_use_tiles() {
 
 }  // namespace
 
-// No CPU reports its pipes. With 512-bit vectors AMD has four, of which two multiply; Intel has
-// two.
-bool has_adding_pipes() { return is_amd(); }
+// No CPU reports its pipes or its prefetchers, so its maker stands in for them. The variable lets
+// tests and benchmarks run either tuning on any CPU.
+const bool kTunedForAmd = [] {
+  const char* forced = std::getenv("LOWBIT_TUNE_FOR_AMD");
+  return forced ? std::strcmp(forced, "0") != 0 : is_amd();
+}();
 
 CpuProbe probe_cpu() {
   const Features has = features();

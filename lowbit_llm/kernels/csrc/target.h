@@ -35,8 +35,9 @@ struct Target {
 extern const Target kPortableTarget, kAvx2Target, kAvxVnniTarget, kAvx512VnniTarget, kAmxTarget,
     kNeonTarget, kNeonDotprodTarget, kNeonI8mmTarget;
 
-// Whether this x86 CPU has vector pipes that add but cannot multiply.
-bool has_adding_pipes();
+// With 512-bit vectors AMD has four pipes, of which two multiply, and Intel has two. They also
+// differ in how they best read memory. Both tunings give the same bits.
+extern const bool kTunedForAmd;
 
 #define LOWBIT_PRAGMA(text) _Pragma(#text)
 #if defined(LOWBIT_EMULATE_X86)

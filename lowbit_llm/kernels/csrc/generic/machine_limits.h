@@ -2,12 +2,17 @@
 
 inline void read_memory(int threads, const uint8_t* data, int64_t bytes) {
   constexpr int64_t kPieceBytes = 1 << 18, kAhead = 4096;
+  // Intel's CPUs read eight streams a sixth faster than one.
+  const int64_t stream_bytes = kPieceBytes / (kTunedForAmd ? 1 : 8);
   run_team(threads, [&](Worker& worker) {
     worker.share(bytes / kPieceBytes, [&](int64_t piece) {
       Ints seen = {};
-      for (int64_t at = piece * kPieceBytes; at < (piece + 1) * kPieceBytes; at += 64) {
-        prefetch(data, at + kAhead);
-        for (size_t part = 0; part < 64; part += sizeof(Ints)) seen ^= load<Ints>(data + at + part);
+      for (int64_t step = 0; step < stream_bytes; step += 64) {
+        for (int64_t stream = 0; stream < kPieceBytes; stream += stream_bytes) {
+          const uint8_t* line = data + piece * kPieceBytes + stream + step;
+          prefetch(line, kAhead);
+          for (size_t part = 0; part < 64; part += sizeof(Ints)) seen ^= load<Ints>(line + part);
+        }
       }
       [[maybe_unused]] volatile int32_t kept = fold_lanes<1>((Words)seen)[0];
     });

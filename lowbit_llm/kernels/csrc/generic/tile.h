@@ -8,6 +8,11 @@ constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
 // Narrower vectors take longer over a line, and decode up to 4% faster with the shorter distance.
 constexpr int kPrefetchBytes = kLanes >= 16 ? 8192 : 4096;
 
+// Up to this many tokens wait for memory. AMD's CPUs read one long stream a tenth faster than two
+// short ones, so they take a tile's panels one after the other. Intel's gain as much from two, and
+// another 5% from fetching them into the first-level cache.
+constexpr int kStreamingTokens = 4;
+
 // Where each of a tile's vectors starts: its panel, and its first row within that panel.
 struct TileWeights {
   const uint8_t* panel[kTileVectors];
@@ -37,11 +42,12 @@ struct TileOutput {
   bool accumulate;    // add to `values`, as a residual connection does
 };
 
-// Into the second-level cache, which can wait for many more lines at once than the first.
+// The second-level cache can wait for many more lines at once than the first.
+template <bool IntoFirstLevel = false>
 LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
   // Computed as an integer: the address may lie past the end of the array.
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
-                     2);
+                     IntoFirstLevel ? 3 : 2);
 }
 
 // What a pass over a tile fetches for later. The only pass runs ahead in each of
@@ -70,6 +76,7 @@ class PartSums {
   LOWBIT_INLINE void compute(Ints (&sums)[Tokens][Vectors], const TileWeights& weights,
                              const uint8_t* const (&codes)[Vectors], Bytes table,
                              const InputGroup* inputs, int part, int64_t ahead) {
+    constexpr bool kTwoStreams = Tokens <= kStreamingTokens && Vectors * kLanes > kPanelRows;
     LOWBIT_UNROLL
     for (int token = 0; token < Tokens; ++token) {
       LOWBIT_UNROLL
@@ -86,7 +93,7 @@ class PartSums {
         const int step = index / Vectors, vector = index % Vectors;
         const int quad = first_quad + step, line = quad % L::kQuadsPerStep;
         if (L::kPacked && vector < kTilePanels && line < L::kLines) {
-          prefetch(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
+          prefetch<kTwoStreams>(codes[vector], L::lines_at(quad, 0) + line * kLineBytes + ahead);
         }
         levels[step][vector] =
             readers_[vector].levels(codes[vector], quad, weights.row(vector), table);
@@ -125,7 +132,7 @@ LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][Vectors],
 }
 
 // `Vectors` of a tile's vectors, from `first` on, with which `weights` starts.
-template <class L, int Tokens, int Vectors, bool MayHaveMinimum>
+template <class L, int Tokens, int Vectors>
 LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
                                     const typename L::Places places, Bytes table,
                                     const InputGroup* inputs, int64_t groups,
@@ -169,7 +176,7 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
       part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
       // Totals do not all fit in registers, so each is visited once, with or without a minimum.
-      if (MayHaveMinimum && places.has_minimum()) {
+      if (L::kParts <= kMostPartsWithMinimum && places.has_minimum()) {
         add_scaled<L, true>(totals, sums, weights, places, blocks, inputs, group, part);
       } else {
         add_scaled<L, false>(totals, sums, weights, places, blocks, inputs, group, part);
@@ -185,23 +192,24 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
   }
 }
 
-// Up to this many tokens wait for memory, which serves one long stream a tenth faster than two
-// short ones. So they take a tile's panels one after the other.
-constexpr int kStreamingTokens = 4;
-
-template <class L, int Tokens, bool MayHaveMinimum = L::kParts <= kMostPartsWithMinimum>
+template <class L, int Tokens>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
                                              const TileOutput& output, const Upcoming upcoming) {
-  constexpr bool kByPanel = L::kPacked && Tokens <= kStreamingTokens;
-  constexpr int kVectors = kTileVectors / (kByPanel ? kTilePanels : 1);
-  for (int first = 0; first < kTileVectors; first += kVectors) {
-    TileWeights rest = weights;
-    rest.panel[0] = weights.panel[first];
-    multiply_vectors<L, Tokens, kVectors, MayHaveMinimum>(rest, first, places, table, inputs,
-                                                          groups, output, upcoming);
+  if constexpr (kTilePanels > 1 && L::kPacked && Tokens <= kStreamingTokens) {
+    if (kTunedForAmd) {
+      for (int first = 0; first < kTileVectors; ++first) {
+        TileWeights rest = weights;
+        rest.panel[0] = weights.panel[first];
+        multiply_vectors<L, Tokens, 1>(rest, first, places, table, inputs, groups, output,
+                                       upcoming);
+      }
+      return;
+    }
   }
+  multiply_vectors<L, Tokens, kTileVectors>(weights, 0, places, table, inputs, groups, output,
+                                            upcoming);
 }
 
 // multiply_tile for a token count, at most `Most`, that is known only at run time.

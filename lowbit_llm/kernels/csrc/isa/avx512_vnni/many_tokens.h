@@ -48,20 +48,13 @@ LOWBIT_INLINE void pair_block(uint8_t* block) {
   }
 }
 
-#include "paired_tile.h"
-
-// LOWBIT_PAIRING=0 or 1 lets tests and benchmarks run either tile on any CPU.
-inline bool prefers_pairing() {
-  static const char* const forced = std::getenv("LOWBIT_PAIRING");
-  static const bool prefers = forced ? std::strcmp(forced, "0") != 0 : has_adding_pipes();
-  return prefers;
-}
+#include "ordered_tile.h"
 
 template <class L>
 class ManyTokens {
  public:
   ManyTokens(const Format& format, bool will_run)
-      : paired_(will_run && can_pair(format) && prefers_pairing()) {}
+      : paired_(will_run && can_pair(format) && kTunedForAmd) {}
 
   LOWBIT_INLINE void prepare_block([[maybe_unused]] uint8_t* block) const {
     if constexpr (kMayPair) {
@@ -72,25 +65,26 @@ class ManyTokens {
   LOWBIT_INLINE void multiply(int tokens, const TileWeights& weights, typename L::Places places,
                               const InputGroup* inputs, int64_t groups, const TileOutput& output,
                               Upcoming upcoming) const {
-    if constexpr (kMayPair) {
-      if (paired_) {
-        return places.has_minimum()
-                   ? multiply_paired<L::kParts, true>(tokens, weights.start(0), inputs, groups,
-                                                      output, upcoming)
-                   : multiply_paired<L::kParts, false>(tokens, weights.start(0), inputs, groups,
-                                                       output, upcoming);
-      }
+    if (!paired_ && tokens < kTileTokens) {
+      return multiply_tile_of<L, kTileTokens - 1>(tokens, weights, places, Bytes{}, inputs, groups,
+                                                  output, upcoming);
     }
-    // Without the loop's test for a minimum, totals stay in registers, and prompts gain 5%.
-    if (tokens == kTileTokens && !places.has_minimum()) {
-      return multiply_tile<L, kTileTokens, false>(weights, places, Bytes{}, inputs, groups, output,
-                                                  upcoming);
+    if constexpr (L::kParts <= kMostPartsWithMinimum) {
+      if (places.has_minimum())
+        return multiply_ordered<true>(tokens, weights.start(0), inputs, groups, output, upcoming);
     }
-    multiply_tile_of<L, kTileTokens>(tokens, weights, places, Bytes{}, inputs, groups, output,
-                                     upcoming);
+    multiply_ordered<false>(tokens, weights.start(0), inputs, groups, output, upcoming);
   }
 
  private:
+  template <bool HasMinimum, class... Arguments>
+  LOWBIT_INLINE void multiply_ordered(const Arguments&... arguments) const {
+    if constexpr (kMayPair) {
+      if (paired_) return multiply_paired<L::kParts, HasMinimum>(arguments...);
+    }
+    multiply_ordered_tile<PlainGroup<L::kParts, kTileTokens>, HasMinimum>(arguments...);
+  }
+
   static constexpr bool kMayPair = L::kNarrow && L::kParts <= 2;
   const bool paired_;
 };

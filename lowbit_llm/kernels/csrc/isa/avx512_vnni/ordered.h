@@ -1,11 +1,11 @@
 // Single instructions that stay in the order in which they are written. Left to themselves,
-// compilers reorder the paired tile until it spills, which costs a third of its speed.
+// compilers reorder a tile until it spills, which costs a third of its speed.
 
 namespace ordered {
 
 #if defined(LOWBIT_EMULATE_X86)
 inline Ints load_line(const uint8_t* line) { return load<Ints>(line); }
-inline Ints repeat_quad(const int8_t* quad) { return splat_int(load<int32_t>(quad)); }
+inline Ints repeat_word(const void* word) { return splat_int(load<int32_t>(word)); }
 inline Ints add_to_each(Ints lanes, int32_t term) { return lanes + term; }
 inline Floats multiply_each(Floats lanes, float factor) { return lanes * factor; }
 inline Ints add_bytes(Ints left, Ints right) { return (Ints)((Bytes)left + (Bytes)right); }
@@ -19,10 +19,10 @@ LOWBIT_INLINE Ints load_line(const uint8_t* line) {
   asm volatile("vmovdqu32 %1, %0" : "=v"(lanes) : "m"(*reinterpret_cast<Line*>(line)));
   return lanes;
 }
-LOWBIT_INLINE Ints repeat_quad(const int8_t* quad) {
-  using Quad = const int8_t[4];
+LOWBIT_INLINE Ints repeat_word(const void* word) {
+  using Word = const uint8_t[4];
   Ints lanes;
-  asm volatile("vpbroadcastd %1, %0" : "=v"(lanes) : "m"(*reinterpret_cast<Quad*>(quad)));
+  asm volatile("vpbroadcastd %1, %0" : "=v"(lanes) : "m"(*static_cast<Word*>(word)));
   return lanes;
 }
 LOWBIT_INLINE Ints add_to_each(Ints lanes, const int32_t& term) {
