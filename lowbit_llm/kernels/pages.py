@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import structs
-from .memory import allocate_bytes
+from .recycling import recycled_bytes
 from .structs import PAGE_TOKENS
 
 
@@ -81,7 +81,7 @@ class Pages:
         for index in range(past // PAGE_TOKENS, -(-(past + tokens) // PAGE_TOKENS)):
             if index < len(self.pages) and index in self._owned:
                 continue
-            page = allocate_bytes(self.shape.nbytes)
+            page = recycled_bytes(self.shape.nbytes)
             self._owned.discard(index)
             if index < len(self.pages):
                 self.pages[index] = page.copy_(self.pages[index])
