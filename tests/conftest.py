@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--run-builds", action="store_true", help="also with sanitizers, stand-ins and for Arm")
     add("--run-cross-builds", action="store_true", help="also for Windows and macOS, with ziglang")
+    add("--brief", action="store_true", help="fewer seeds, and a smaller sanitized build")
 
 
 @pytest.fixture(autouse=True)

@@ -99,19 +99,26 @@ def test_both_tunings_of_avx512(for_amd):
 
 
 @needs("--run-builds")
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, pytestconfig):
+    flags = ["-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    # The same checks as calls, which compile a third faster than inline ones.
+    flags.append("--param=asan-instrumentation-with-call-threshold=0")
+    isas = supported = library.supported_isas()
+    if pytestconfig.getoption("--brief"):
+        isas = supported[:1]
+        flags.append("-fno-sanitize=null,alignment,pointer-overflow,object-size")
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {
-        "LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", library.supported_isas(), *flags),
+        "LOWBIT_LIBRARY": build(["g++"], tmp_path / "lib.so", isas, *flags),
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
         "LOWBIT_TUNE_FOR_AMD": "1",
     }
-    run_kernel_tests(environment, "-k", SANITIZED)
+    not_built = "".join(f" and not {isa}" for isa in supported if isa not in isas)
+    run_kernel_tests(environment, "-k", f"({SANITIZED}){not_built}")
 
 
 @needs("--run-builds")

@@ -23,8 +23,8 @@ def failures(model, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_healthy_models_pass_over_20_seeds(family):
-    for seed in range(20):
+def test_healthy_models_pass_at_every_seed(family, pytestconfig):
+    for seed in range(4 if pytestconfig.getoption("--brief") else 20):
         options = {"kv_cache": "int8"} if seed % 4 == 3 else {}
         assert not failures(low_bit_model(family, seed, options), long_tokens=128), seed
 
