@@ -1,6 +1,7 @@
 """A reply is the same alone and among others, whatever is cached, drafted or preempted."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from tiny import FAMILIES, float_model, low_bit_model, random_ids
 import lowbit_llm
 from lowbit_llm.batching.job import Job, Listener, plan_reply
 from lowbit_llm.batching.scheduler import Scheduler
-from lowbit_llm.kernels.layers import LayerStack
+from lowbit_llm.batching.together import SharedPass
+from lowbit_llm.kernels.layers import CHUNK_TOKENS, LayerStack
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 SHARED = "A long preamble that several prompts have in common. " * 3
@@ -31,13 +33,37 @@ def model():
     return low_bit_model()
 
 
+@pytest.fixture(autouse=True)
+def shared_passes(monkeypatch):
+    """The number of replies in each shared pass. The scheduler outlives one that fails."""
+    sizes, failures = [], []
+
+    def feed(self, pieces, real=SharedPass.feed):
+        try:
+            logits = real(self, pieces)
+        except Exception as error:
+            failures.append(error)
+            raise
+        sizes.append(len(pieces))
+        return logits
+
+    monkeypatch.setattr(SharedPass, "feed", feed)
+    yield sizes
+    assert all(isinstance(error, Planted) for error in failures), failures[0]
+
+
+class Planted(MemoryError):
+    pass
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_seeded_replies_equal_those_of_generate(family, tokenizer):
+def test_seeded_replies_equal_those_of_generate(family, tokenizer, shared_passes):
     model, options = low_bit_model(family), {"max_new_tokens": 20, **SAMPLING}
     results = many(model, tokenizer, seed=range(16), **options)
     for seed, (prompt, result) in enumerate(zip(PROMPTS, results, strict=True)):
         assert result.token_ids == alone(model, tokenizer, prompt, seed, **options)
     assert sum(result.cached_tokens >= len(SHARED) for result in results) >= 6
+    assert max(shared_passes) > 8
 
 
 def test_real_chats_equal_stream_chat(smol, smol_tokenizer):
@@ -112,6 +138,30 @@ def test_a_long_prompt_does_not_stall_a_running_reply(model):
     assert len(second.completion.token_ids) == 1
 
 
+def test_a_short_prompt_passes_a_long_one_and_its_copies_which_is_read_once(model):
+    scheduler = Scheduler(model, 4, None, 48)
+    long, *copies = (submit(scheduler, model, 6 * CHUNK_TOKENS, max_new_tokens=1) for _ in range(5))
+    scheduler.step()
+    short = submit(scheduler, model, 5, seed=1, max_new_tokens=1)
+    scheduler.step()
+    assert short.has_ended and not long.has_ended
+    finish(scheduler)
+    assert all(job.completion.cached_tokens > 6 * CHUNK_TOKENS - 16 for job in copies)
+
+
+@pytest.mark.parametrize("lacks", ["turns", "memory"])
+def test_a_flow_of_short_prompts_does_not_starve_a_long_one(model, lacks):
+    scheduler = Scheduler(model, 4, 1024 * 512 if lacks == "memory" else None, 48)
+    submit(scheduler, model, 5, max_new_tokens=8)
+    scheduler.step()
+    long, shorts = submit(scheduler, model, 450, seed=1, max_new_tokens=1), []
+    while not long.has_ended:
+        assert len(shorts) < 40
+        shorts.append(submit(scheduler, model, 48, seed=2 + len(shorts), max_new_tokens=3))
+        scheduler.step()
+    assert shorts[0].has_ended
+
+
 @pytest.mark.parametrize("lookahead", [0, 8])
 def test_a_reply_goes_in_and_out_of_company(model, lookahead, cheap_drafts):
     """The company stays both for less and for more than one set of rotary tables lasts."""
@@ -141,9 +191,9 @@ def test_cancelling_frees_the_place_in_one_step(model):
 
 
 @pytest.mark.parametrize("where", ["sampling", "layers"])
-def test_a_failing_reply_harms_no_other(model, monkeypatch, where):
-    def fail(*_):
-        raise MemoryError
+def test_a_failing_reply_harms_no_other(model, monkeypatch, caplog, where):
+    def fail(*_, **__):
+        raise Planted
 
     def picky(stack, hidden, spans, *others, real=LayerStack.run, **options):
         run = fail if any(span.tokens == 7 for span in spans) else real
@@ -158,6 +208,44 @@ def test_a_failing_reply_harms_no_other(model, monkeypatch, where):
     bad = submit(scheduler, model, 7, 1, logits_processor=[fail] * (where == "sampling"))
     finish(scheduler)
     assert isinstance(bad.error, MemoryError) and good.tokens == expected.tokens
+    logged = [record for record in caplog.records if record.name == "lowbit_llm.batching"]
+    assert scheduler.shared_pass_failures == len(logged) == (where == "layers")
+
+
+def test_nan_logits_fail_only_their_own_prompt(model, tokenizer):
+    def overflow(ids, scores):
+        if ids[0, 0] == tokenizer.encode("b")[0]:
+            raise FloatingPointError("The logits are NaN.")
+        return scores
+
+    options = {"max_new_tokens": 3, "logits_processor": [overflow]}
+    with pytest.warns(RuntimeWarning, match="1 of 3 replies .* Prompt 1: .*NaN"):
+        first, failed, last = many(model, tokenizer, ["a", "b", "c"], **options)
+    assert [first, last] == many(model, tokenizer, ["a", "c"], **options)
+    assert (failed.finish_reason, failed.text) == ("error", "") and "NaN" in failed.error
+    with pytest.raises(FloatingPointError, match="Prompt 0: .*NaN"):
+        many(model, tokenizer, ["b"], **options)
+
+
+def test_only_the_jobs_at_work_exist(model, tokenizer, monkeypatch):
+    jobs, counts = weakref.WeakSet(), []
+
+    def init(job, *arguments, real=Job.__init__):
+        real(job, *arguments)
+        jobs.add(job)
+        counts.append(len(jobs))
+
+    monkeypatch.setattr(Job, "__init__", init)
+    many(model, tokenizer, map(str, range(30)), max_new_tokens=1, max_streams=2)
+    assert len(counts) == 30 and max(counts) <= 5
+
+
+def test_a_checkpoint_saved_without_use_cache(model, tokenizer, shared_passes):
+    trained = low_bit_model(use_cache=False)
+    assert trained.generation_config.use_cache is False
+    results = many(trained, tokenizer, ["a", "b"], max_new_tokens=3, lookahead=0)
+    assert shared_passes == [2] * 3
+    assert results == many(model, tokenizer, ["a", "b"], max_new_tokens=3, lookahead=0)
 
 
 def test_results_arrive_as_they_end_and_bad_input_is_named(model, tokenizer):
@@ -172,6 +260,8 @@ def test_results_arrive_as_they_end_and_bad_input_is_named(model, tokenizer):
         ("a", {}, "must be a list"),
         (["a"], {"seed": [1, 2]}, "2 seeds"),
         (["a"], {"num_beams": 2}, "need model.generate"),
+        (["a"], {"use_cache": False}, "need model.generate"),
+        (["a", "b" * 9], {"max_length": 5}, "Prompt 1: The prompt has 9 tokens"),
         (["a"], {"max_tokens": 2}, "not a generation option"),
         (["a"], {"cache_budget": 10}, "too small"),
         (["a"], {"max_streams": 0}, "max_streams"),

@@ -21,6 +21,7 @@ class Completion:
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     cached_tokens: int = 0  # of the prompt
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    error: str | None = None  # what went wrong, if the reason is "error"
 
 
 class Listener:
@@ -42,10 +43,8 @@ def decode_continuation(tokenizer: Any) -> Callable[[list[int]], str]:
     return lambda ids: str(decode(before + ids))[length:]
 
 
-def plan_reply(
-    model: Any, prompt: list[int], options: dict[str, Any], stop_ids: list[int], limit: int
-) -> Decoding:
-    """Checks a request. `options` are those of `generate`; `limit` counts prompt and reply."""
+def check_prompt(model: Any, prompt: list[int], limit: int) -> None:
+    """`limit` counts prompt and reply."""
     if not prompt:
         raise ValueError("The prompt is empty. Give some text.")
     if len(prompt) >= limit:
@@ -58,8 +57,17 @@ def plan_reply(
         raise ValueError(
             f"Token ids must be from 0 to {vocabulary - 1}. Use the model's tokenizer."
         )
-    decoding = prepare_decoding(model, torch.tensor([prompt]), options, stop_ids, limit)
-    if not decoding.is_token_by_token or decoding.streamer or not decoding.config.use_cache:
+
+
+def plan_reply(
+    model: Any, prompt: list[int], options: dict[str, Any], stop_ids: list[int], limit: int
+) -> Decoding:
+    """Checks a request. `options` are those of `generate`; `limit` counts prompt and reply."""
+    check_prompt(model, prompt, limit)
+    # Training leaves use_cache=False in a checkpoint's config, where it is nobody's wish.
+    cached = options | {"use_cache": True}
+    decoding = prepare_decoding(model, torch.tensor([prompt]), cached, stop_ids, limit)
+    if not decoding.is_token_by_token or decoding.streamer or options.get("use_cache") is False:
         raise ValueError("Beams, a streamer and use_cache=False need model.generate.")
     return decoding
 
@@ -106,4 +114,5 @@ class Job:
     def end(self, reason: str, error: Exception | None = None) -> None:
         if not self.has_ended:
             self.completion.finish_reason, self.error = reason, error
+            self.completion.error = None if error is None else str(error)
             self.listener.on_end(self)

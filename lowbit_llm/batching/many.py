@@ -1,6 +1,9 @@
 """generate_many(): a reply to each of many prompts."""
 
+import warnings
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,10 +11,10 @@ from tqdm.auto import tqdm
 
 from ..chat.dialect import dialect_of
 from ..chat.history import Message, to_messages
-from ..chat.options import split_options
+from ..chat.options import split_options, token_limit
 from ..kernels.layers import CHUNK_TOKENS
 from ..quantize.config import size_in_bytes
-from .job import Completion, Job, Listener, decode_continuation, plan_reply
+from .job import Completion, Job, Listener, check_prompt, decode_continuation, plan_reply
 from .scheduler import Scheduler
 
 Prompt = str | list[Message]
@@ -32,6 +35,25 @@ def _seeds(seed: int | Sequence[int] | None, count: int) -> list[int]:
     if len(seeds) != count:
         raise ValueError(f"There are {len(seeds)} seeds for {count} prompts. Give one for each.")
     return seeds
+
+
+@contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"Prompt {index}: {error}") from None
+
+
+def _report_failures(results: list[Completion]) -> None:
+    failed = [index for index, result in enumerate(results) if result.finish_reason == "error"]
+    if not failed:
+        return
+    first = f"Prompt {failed[0]}: {results[failed[0]].error}"
+    if len(failed) == len(results):
+        raise FloatingPointError(first)
+    summary = f'{len(failed)} of {len(results)} replies have the finish_reason "error".'
+    warnings.warn(f"{summary} {first}", RuntimeWarning, stacklevel=3)
 
 
 def generate_many(
@@ -62,7 +84,11 @@ def generate_many(
 
     Returns:
         In the prompts' order, objects with `text`, `token_ids`, `finish_reason`, `prompt_tokens`,
-        `cached_tokens` and `speculation`.
+        `cached_tokens`, `speculation` and `error`. A reply whose logits are NaN ends with the
+        reason "error" and a warning, and the others go on.
+
+    Raises:
+        FloatingPointError: If that happened to every reply.
     """
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list. Pass [prompt] for a single one.")
@@ -74,38 +100,48 @@ def generate_many(
     budget = size_in_bytes(cache_budget, "cache_budget")
     scheduler = Scheduler(model, max_streams, budget, CHUNK_TOKENS)
     collector, continuation = _Collector(), decode_continuation(tokenizer)
+    limit, stop_ids = (
+        min(scheduler.token_limit, token_limit(model, for_generate)),
+        dialect.stop_ids(),
+    )
 
-    def job_of(prompt: Prompt, seed: int) -> Job:
-        is_text = isinstance(prompt, str)
-        if is_text:
-            ids = tokenizer.encode(prompt, verbose=False)
-        else:
-            ids = dialect.prompt_ids(to_messages(prompt), for_template)
+    def checked_ids(index: int) -> "array[int]":
+        with _naming_prompt(index):
+            if isinstance(prompt := prompts[index], str):
+                ids = tokenizer.encode(prompt, verbose=False)
+            else:
+                ids = dialect.prompt_ids(to_messages(prompt), for_template)
+            check_prompt(model, ids, limit)
+        return array("i", ids)
+
+    def job_of(index: int) -> Job:
+        is_text, ids = isinstance(prompts[index], str), encoded[index].tolist()
         own = for_generate if is_text else dialect.default_options | for_generate
-        decoding = plan_reply(model, ids, own, dialect.stop_ids(), scheduler.token_limit)
+        with _naming_prompt(index):
+            decoding = plan_reply(model, ids, own, stop_ids, limit)
         decode = continuation if is_text else dialect.plain_text
-        return Job(ids, decoding, seed, collector, decode, dialect.held_back)
+        return Job(ids, decoding, seeds[index], collector, decode, dialect.held_back)
 
-    def checked_jobs() -> Iterator[Job]:
-        for index, pair in enumerate(zip(prompts, seeds, strict=True)):
-            try:
-                yield job_of(*pair)
-            except (ValueError, TypeError) as error:
-                raise type(error)(f"Prompt {index}: {error}") from None
-
-    indices = {job: index for index, job in enumerate(checked_jobs())}
+    encoded = list(map(checked_ids, range(len(prompts))))
     # Prompts that begin alike then follow each other, and find their prefix cached.
-    unsent = sorted(indices, key=lambda job: job.tokens, reverse=True)
-    with tqdm(total=len(indices), unit="reply", disable=not progress) as bar:
-        while unsent or scheduler.waiting or scheduler.running:
+    unsent = sorted(range(len(prompts)), key=encoded.__getitem__, reverse=True)
+    # A job's logits processors can be as large as the vocabulary, so few jobs exist at a time.
+    indices: dict[Job, int] = {}
+    done: dict[int, Completion] = {}
+    with tqdm(total=len(prompts), unit="reply", disable=not progress) as bar:
+        while unsent or indices:
             while unsent and scheduler.waiting < max_streams:
-                scheduler.submit(unsent.pop())
+                scheduler.submit(job := job_of(index := unsent.pop()))
+                indices[job] = index
             scheduler.step()
             while collector.ended:
                 job = collector.ended.pop(0)
-                if job.error is not None:
+                if job.error is not None and not isinstance(job.error, FloatingPointError):
                     raise job.error
+                done[index := indices.pop(job)] = job.completion
                 bar.update()
                 if on_result is not None:
-                    on_result(indices[job], job.completion)
-    return [job.completion for job in indices]
+                    on_result(index, job.completion)
+    results = [done[index] for index in range(len(prompts))]
+    _report_failures(results)
+    return results

@@ -1,9 +1,10 @@
 """Continuous batching: each step gives every running reply a token, and reads on in new prompts."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,11 @@ from ..nn.cache import holds_every_token
 from .cache_pool import CachePool, in_pages
 from .job import Job
 from .together import Piece, SharedPass
+
+logger = logging.getLogger("lowbit_llm.batching")
+
+# A prompt waits for another to cache their common prefix, if that saves this many tokens.
+_PREFIX_WORTH_WAITING = 16
 
 
 @dataclass(eq=False)
@@ -40,6 +46,10 @@ class _Stream:
     @property
     def is_decoding(self) -> bool:
         return self.unread == 1 and bool(self.job.completion.token_ids)
+
+    def will_cache_prefix_of(self, tokens: list[int]) -> bool:
+        end = len(self.cache.token_ids) + _PREFIX_WORTH_WAITING
+        return self.unread >= _PREFIX_WORTH_WAITING and self.job.tokens[:end] == tokens[:end]
 
 
 @contextmanager
@@ -74,7 +84,9 @@ class Scheduler:
         self._submitted: deque[Job] = deque()
         self._waiting: deque[Job] = deque()
         self._running: list[_Stream] = []  # the oldest first
-        self.preemptions = 0
+        self._overtakes = 0  # of the job that has waited longest for memory
+        self._is_oldest_turn = False
+        self.preemptions = self.shared_pass_failures = 0
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -94,6 +106,7 @@ class Scheduler:
     @torch.no_grad()
     def step(self) -> None:
         self._update_queues()
+        self._admit()
         decoding = [stream for stream in self._running if stream.is_decoding]
         pieces = self._read_prompts(self._prefill_tokens if decoding else CHUNK_TOKENS)
         only_decodes, start = not pieces, time.perf_counter()
@@ -110,7 +123,7 @@ class Scheduler:
         logits = self._feed(pieces)
         if only_decodes and pieces:
             drafted = sum(piece.keep - 1 for piece in pieces.values())
-            self._price.record(len(pieces), drafted, time.perf_counter() - start)
+            self._price.record(len(decoding), drafted, time.perf_counter() - start)
         for stream, rows in logits.items():
             with _failing_alone(stream.job):
                 self._take(stream, pieces[stream], rows)
@@ -135,16 +148,25 @@ class Scheduler:
                 self.pool.keep(stream.cache)
         self._running = [stream for stream in self._running if not stream.job.has_ended]
 
-    def _admit(self) -> Iterator[_Stream]:
-        while self._waiting and len(self._running) < self._max_streams:
-            # With room to grow, or the newcomer would soon be put back.
-            wanted = in_pages(len(self._waiting[0].tokens)) + in_pages(1) * len(self._running)
-            if self.used_tokens + wanted > self.pool.capacity:
+    def _admit(self) -> None:
+        """In order of arrival, but past jobs that wait for a prefix or for memory."""
+        is_overtaking = False
+        for job in list(self._waiting):
+            if len(self._running) >= self._max_streams:
                 return
-            job, count = self._waiting.popleft(), len(self._running)
+            if is_overtaking and self._overtakes >= self._max_streams:
+                return  # or a flow of short prompts would keep a long one out for good
+            if any(stream.will_cache_prefix_of(job.tokens) for stream in self._running):
+                continue
+            # With room to grow, or the newcomer would soon be put back.
+            wanted = in_pages(len(job.tokens)) + in_pages(1) * len(self._running)
+            if self.used_tokens + wanted > self.pool.capacity:
+                is_overtaking = True
+                continue
+            self._overtakes = self._overtakes + 1 if is_overtaking else 0
+            self._waiting.remove(job)
             with _failing_alone(job):
                 self._running.append(self._start(job))
-            yield from self._running[count:]
 
     def _start(self, job: Job) -> _Stream:
         cache = self.pool.cache_for(job.tokens, (stream.cache for stream in self._running))
@@ -163,18 +185,22 @@ class Scheduler:
         stream.job.listener.on_progress(stream.job, progress)
 
     def _read_prompts(self, budget: int) -> dict[_Stream, Piece]:
+        """The oldest and the shortest go first in turn, so that neither waits for the other."""
         pieces: dict[_Stream, Piece] = {}
-        begun = [stream for stream in self._running if not stream.is_decoding]
-        for streams in (begun, self._admit()):
-            for stream in streams:
-                # Unfused layers round by the chunk, which therefore must not depend on the load.
-                count = budget if self._shared_pass else CHUNK_TOKENS
-                if len(stream.job.tokens) > self._boundary or not holds_every_token(stream.cache):
-                    count = stream.unread
-                tokens = stream.job.tokens[-stream.unread :][:count]
-                pieces[stream] = Piece(stream.cache, tokens, int(count >= stream.unread))
-                if (budget := budget - len(tokens)) <= 0:
-                    return pieces
+        reading = [stream for stream in self._running if not stream.is_decoding]
+        if not self._is_oldest_turn:
+            reading.sort(key=lambda stream: stream.unread)
+        self._is_oldest_turn = len(reading) > 1 and not self._is_oldest_turn
+        for stream in reading:
+            # Unfused layers round by the chunk, which therefore must not depend on the load.
+            count = budget if self._shared_pass else CHUNK_TOKENS
+            if len(stream.job.tokens) > self._boundary or not holds_every_token(stream.cache):
+                count = stream.unread
+            start = len(stream.cache.token_ids)
+            tokens = stream.job.tokens[start : start + count]
+            pieces[stream] = Piece(stream.cache, tokens, int(count >= stream.unread))
+            if (budget := budget - len(tokens)) <= 0:
+                break
         return pieces
 
     def _can_share(self, stream: _Stream) -> bool:
@@ -184,10 +210,12 @@ class Scheduler:
         shared = {stream: piece for stream, piece in pieces.items() if self._can_share(stream)}
         logits: dict[_Stream, torch.Tensor] = {}
         if self._shared_pass is not None and len(shared) > 1:
-            # After a failure each runs by itself, below, and only the culprit fails again.
-            with suppress(Exception):
+            try:
                 together = self._shared_pass.feed(list(shared.values()))
                 logits.update(zip(shared, together, strict=True))
+            except Exception:
+                # Each runs by itself, below, and only the culprit fails again.
+                self._note_shared_pass_failure()
         for stream, piece in pieces.items():
             if stream in logits:
                 continue
@@ -197,6 +225,13 @@ class Scheduler:
                 ids = torch.tensor([piece.tokens])
                 logits[stream] = stream.stepper.feed(ids, keep=max(1, piece.keep))
         return logits
+
+    def _note_shared_pass_failure(self) -> None:
+        self.shared_pass_failures += 1
+        # At powers of two, since it may fail at every step.
+        if self.shared_pass_failures.bit_count() == 1:
+            message = "A pass over several replies failed (failure %d). They ran one by one."
+            logger.warning(message, self.shared_pass_failures, exc_info=True)
 
     def _take(self, stream: _Stream, piece: Piece, logits: torch.Tensor) -> None:
         job = stream.job

@@ -25,6 +25,11 @@ class Metrics:
             ("replies_running", "Replies that grow in each step", lambda: scheduler.running),
             ("replies_waiting", "Replies in the queue", lambda: scheduler.waiting),
             ("preemptions", "Replies put back for want of memory", lambda: scheduler.preemptions),
+            (
+                "shared_pass_failures",
+                "Steps whose replies had to run one by one",
+                lambda: scheduler.shared_pass_failures,
+            ),
             ("cache_budget_bytes", "For all KV caches", lambda: pool.capacity * pool.token_bytes),
             (
                 "cache_bytes",
