@@ -5,8 +5,6 @@ from pathlib import Path as _Path
 from .collector import collector_paused as _collector_paused
 
 with _collector_paused():
-    from transformers import AutoTokenizer
-
     from .adapters import merge_adapter
     from .auto import (
         AutoModel,
@@ -30,6 +28,7 @@ with _collector_paused():
     from .quantize.config import LowBitConfig
     from .quantize.dequantize import dequantize
     from .report import explain
+    from .tokenizer import AutoTokenizer
     from .verify.run import verify
 
 __version__ = "0.1.0"

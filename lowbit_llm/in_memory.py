@@ -1,7 +1,9 @@
 """Converts a model that is already loaded."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .checkpoints.origin import Origin
+from .checkpoints.wrappers import unwrapped, wrapped_model
 from .model import CacheFormat, Optimize, Quantizer, check_options, equip
 from .models.patch import unfuse
 from .nn.packed_module import is_low_bit
@@ -35,6 +38,8 @@ def optimize_model(
 ) -> Model:
     """Converts a CPU module to low bits, in place, and returns it.
 
+    If the conversion fails or is interrupted, the module is left as it was.
+
     Args:
         model: A transformers model, or any module with Linear or Embedding layers.
         low_bit: The format. None converts nothing, and applies the other options to a model that
@@ -49,9 +54,7 @@ def optimize_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize_model takes a torch module, not {type(model).__name__}.")
     check_options(optimize_llm, kv_cache)
-    origin = getattr(model, "_lowbit_origin", None)
-    if origin is None or tokenizer is not None:
-        origin = Origin(getattr(model, "name_or_path", ""), given_tokenizer=tokenizer)
+    given, model = model, wrapped_model(model)
     if low_bit is None:
         converting = modules_to_not_convert, calibration, layer_formats, memory_budget
         if not is_low_bit(model) or any(converting) or quality != "default":
@@ -64,34 +67,89 @@ def optimize_model(
             "This model is low-bit already. Pass low_bit=None to change only how it runs, or "
             "convert the original model: rounding twice loses quality."
         )
-    else:
-        config = LowBitConfig(
-            low_bit, modules_to_not_convert, layer_formats, memory_budget, quality
+    if kv_cache and not any(hasattr(part, "generate") for part in _checkpoints_in(model)):
+        warnings.warn(f"kv_cache is ignored: {type(model).__name__} keeps no cache.", stacklevel=3)
+    if tokenizer is not None and not _checkpoints_in(model):
+        warnings.warn(
+            f"tokenizer is ignored: {type(model).__name__} is not a transformers model.",
+            stacklevel=3,
         )
-        _convert(model, config, tokenizer, calibration)
-    equip(model, origin, optimize_llm, kv_cache)
-    return model
+    with _undone_on_failure(model):
+        if low_bit is not None:
+            config = LowBitConfig(
+                low_bit, modules_to_not_convert, layer_formats, memory_budget, quality
+            )
+            _convert(model, config, tokenizer, calibration)
+        # Those inside a plain module can be saved on their own too.
+        for part in dict.fromkeys([*_converted_parts(model), model]):
+            equip(part, _origin_of(part, tokenizer), optimize_llm, kv_cache)
+    return given
+
+
+def _checkpoints_in(module: nn.Module) -> list[Any]:
+    """The outermost transformers models: the module itself, if it is one."""
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in _checkpoints_in(child)]
+
+
+def _converted_parts(model: nn.Module) -> list[Any]:
+    return [part for part in _checkpoints_in(model) if part is model or is_low_bit(part)]
+
+
+def _origin_of(model: nn.Module, tokenizer: Any) -> Origin:
+    name = getattr(model, "name_or_path", None) or ""
+    origin = getattr(model, "_lowbit_origin", None) or Origin(name)
+    return origin if tokenizer is None else origin.with_tokenizer(tokenizer)
+
+
+@contextmanager
+def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    """Nothing is copied: conversion replaces classes, attributes and data, and writes into none."""
+    classes = [(module, type(module)) for module in model.modules()]
+    tables = [
+        (table, dict(table))
+        for module in model.modules()
+        for table in (vars(module), module._parameters, module._buffers, module._modules)
+    ]
+    tensors = [(t, t.data, t.requires_grad) for t in (*model.parameters(), *model.buffers())]
+    try:
+        yield
+    except BaseException:
+        for module, stock in classes:
+            object.__setattr__(module, "__class__", stock)
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+        for tensor, data, requires_grad in tensors:
+            tensor.data, tensor.requires_grad = data, requires_grad
+        raise
 
 
 def _convert(model: Any, config: LowBitConfig, tokenizer: Any, calibration: Texts | None) -> None:
     documents = None if calibration is None else read_texts(calibration)
     for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ValueError(f"{name} has no values: it is on the meta device. Load them first.")
         if not parameter.is_cpu:
             raise ValueError(f"{name} is on {parameter.device}. Move the model to the CPU first.")
-    # Checked in advance, so that a failure leaves the caller's model whole.
     require_finite(model)
     unfuse(model)
-    convert_model(model, config, tokenizer, documents)
+    with unwrapped(model):
+        convert_model(model, config, tokenizer, documents)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()  # an adapter's, which stays unrounded
     model.requires_grad_(False)
-    if isinstance(model, PreTrainedModel):
+    for part in _converted_parts(model):
         # Another model may have been built from the same config object.
-        _give_own_configs(model)
-        model.config.dtype = torch.float32
-        model.config.quantization_config = config
-        model.hf_quantizer = Quantizer(config)
-        model.hf_quantizer.converted_here = True
-        model.is_quantized, model.quantization_method = True, METHOD
-        model._weight_conversions = []
+        _give_own_configs(part)
+        part.config.dtype = torch.float32
+        part.config.quantization_config = config
+        part.hf_quantizer = Quantizer(config)
+        part.hf_quantizer.converted_here = True
+        part.is_quantized, part.quantization_method = True, METHOD
+        part._weight_conversions = []
 
 
 def _give_own_configs(model: nn.Module) -> None:

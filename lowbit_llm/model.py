@@ -13,6 +13,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.quantizers import register_quantizer
 
 from .chat.methods import ChatMethods
+from .checkpoints.folder import misread_files
 from .checkpoints.origin import Origin
 from .checkpoints.plain_module import save_module
 from .checkpoints.save import save_checkpoint
@@ -85,18 +86,27 @@ class SavesLowBit(nn.Module):
     ) -> None:
         """Saves the packed weights, the configs, the tokenizer and any custom code, atomically.
 
-        Takes the arguments of transformers' `save_pretrained`.
+        Takes the arguments of transformers' `save_pretrained`. As there, only the adapter is saved
+        of a model that has one from `load_adapter`.
         """
+        if is_main_process:
+            self._lowbit_save(Path(save_directory), kwargs, adapter_alone=True)
+
+    def save_low_bit(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
+    ) -> None:
+        """Like `save_pretrained`, but an adapter from `load_adapter` is saved with the model."""
+        if is_main_process:
+            self._lowbit_save(Path(save_directory), kwargs, adapter_alone=False)
+
+    def _lowbit_save(self, folder: Path, options: dict[str, Any], adapter_alone: bool) -> None:
         stock_save = super().save_pretrained  # type: ignore[misc]
 
-        def save(folder: Path, **options: Any) -> None:
-            stock_save(folder, **options)
-            save_predictor(self, folder)
+        def save(staging: Path, **options: Any) -> None:
+            stock_save(staging, **options)
+            save_predictor(self, staging)
 
-        if is_main_process:
-            save_checkpoint(self, save, self._lowbit_origin, Path(save_directory), **kwargs)
-
-    save_low_bit = save_pretrained
+        save_checkpoint(self, save, folder, options, adapter_alone)
 
 
 def _put_floats_first(module: nn.Module) -> bool:
@@ -162,6 +172,10 @@ class Quantizer(LowBitQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = current_request.get() or Request(Origin(model.name_or_path))
         origin, documents = request.origin, request.calibration
+        # Our Auto classes refuse such a folder. This is for hub names, and for transformers' own.
+        folder = origin.local_folder()
+        for problem in misread_files(folder) if folder else ():
+            warnings.warn(problem, stacklevel=2)
         tokenizer = (
             None
             if self.pre_quantized or not self.quantization_config.format

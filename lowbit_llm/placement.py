@@ -7,6 +7,7 @@ operating system reads as it is needed and drops when memory is short.
 
 import os
 import tempfile
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,8 @@ def _move_to_disk(parameters: list[nn.Parameter], folder: str | None) -> None:
 
 def place(model: Any, placement: Placement) -> None:
     """For a model that is wholly on the CPU."""
+    if placement.max_memory and not isinstance(placement.device_map, str):
+        warnings.warn('max_memory is ignored without device_map="auto".', stacklevel=2)
     if placement.device_map is None:
         return
     device_map = _resolved(model, placement)

@@ -5,6 +5,7 @@ transformers leaves it out of the model. Here it becomes a decoder of one layer,
 
 import copy
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,13 @@ def predictor_of(model: Any) -> Predictor:
 
 def save_predictor(model: Any, folder: Path) -> None:
     is_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    declared = getattr(model.config, "num_nextn_predict_layers", None)
     if not is_adapter and (predictor := _find(model)) is not None:
         predictor.block.save_pretrained(folder / _FOLDER)
         save_file(predictor.joint, folder / _FOLDER / _JOINT_FILE)
+    elif not is_adapter and declared and model._lowbit_origin.is_lost:
+        warnings.warn(
+            "The model is saved without its multi-token-prediction layer: "
+            f"{model._lowbit_origin.name} has been moved or replaced since it was loaded.",
+            stacklevel=2,
+        )

@@ -6,11 +6,10 @@ after, the next load or save finishes the move. Models that map the old files ke
 """
 
 import os
-import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +28,22 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _remove(folder: Path, name: str) -> None:
+    """Never reaches outside the folder, whatever a list in a downloaded one says."""
+    path = folder / name
+    if path.parent.resolve().is_relative_to(folder.resolve()):
+        path.unlink(missing_ok=True)
+        if path.parent != folder:
+            with suppress(OSError):  # it has other files
+                path.parent.rmdir()
+
+
+def _through_no_link(folder: Path, name: str) -> str:
+    """A subfolder that is a link belongs to another model, so only the link is replaced."""
+    first = name.partition("/")[0]
+    return first if (folder / first).is_symlink() else name
+
+
 def finish_interrupted_save(folder: Path) -> None:
     committed = folder / _COMMITTED
     if not committed.is_dir():
@@ -36,7 +51,7 @@ def finish_interrupted_save(folder: Path) -> None:
     obsolete = committed / _OBSOLETE_LIST
     if obsolete.exists():
         for name in obsolete.read_text(encoding="utf-8").splitlines():
-            (folder / Path(name).name).unlink(missing_ok=True)
+            _remove(folder, name)
         obsolete.unlink(missing_ok=True)
     for file in [path for path in committed.rglob("*") if path.is_file()]:
         target = folder / file.relative_to(committed)
@@ -48,18 +63,17 @@ def finish_interrupted_save(folder: Path) -> None:
 
 
 @contextmanager
-def replacing_files(folder: Path, superseded: re.Pattern[str]) -> Iterator[Path]:
-    """Yields where to write. Old files whose names match `superseded` do not outlive the save."""
+def replacing_files(
+    folder: Path, superseded: Callable[[Path], Iterable[str]] = lambda staging: ()
+) -> Iterator[Path]:
+    """Yields where to write. Given that place, `superseded` names old files that must go too."""
     folder.mkdir(parents=True, exist_ok=True)
     finish_interrupted_save(folder)
     staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
     try:
         yield staging
-        obsolete = [
-            file.name
-            for file in folder.iterdir()
-            if superseded.fullmatch(file.name) and not (staging / file.name).exists()
-        ]
+        old = {_through_no_link(folder, name) for name in superseded(staging)}
+        obsolete = sorted(name for name in old if not (staging / name).is_file())
         (staging / _OBSOLETE_LIST).write_text("\n".join(obsolete), encoding="utf-8")
         # safetensors ignores the umask, and leaves files that a server's account could not read.
         for path in staging.rglob("*.safetensors"):

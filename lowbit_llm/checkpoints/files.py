@@ -1,6 +1,8 @@
 """The tensors of a checkpoint, as views of its files."""
 
+import errno
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,33 @@ from transformers.modeling_utils import load_state_dict
 from .origin import find_file
 
 
+def _explained(file: str, start: bytes, error: Exception) -> Exception:
+    """safetensors and torch raise the same few types whatever the cause, so their words tell."""
+    said = str(error)
+    if (
+        isinstance(error, MemoryError)
+        or os.strerror(errno.ENOMEM) in said
+        or "allocate memory" in said
+    ):
+        return MemoryError(
+            f"There is not enough memory or address space to open {file} ({said or 'no memory'}). "
+            "Free some, or raise the process's limit (ulimit -v)."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        return OSError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+    if "Unsupported global" in said:
+        return OSError(
+            f"{file} holds pickled objects besides tensors, and loading those could run code. "
+            "Use a safetensors copy of the model."
+        )
+    if "unknown dtype" in said or "unknown variant" in said:
+        return OSError(
+            f"{file} has a tensor type that is newer than this installation ({said}). "
+            "Upgrade safetensors and transformers."
+        )
+    return OSError(f"{file} is truncated or damaged ({said}). Download or save the model again.")
+
+
 def read_tensors(files: list[str], device: str) -> dict[str, torch.Tensor]:
     """Maps the files or, on the meta device, reads their shapes.
 
@@ -17,12 +46,13 @@ def read_tensors(files: list[str], device: str) -> dict[str, torch.Tensor]:
     """
     tensors = {}
     for file in files:
+        # safetensors calls every file that it cannot open missing.
+        with open(file, "rb") as opened:
+            start = opened.read(64)
         try:
             tensors.update(load_state_dict(file, map_location=device))
         except Exception as error:
-            raise OSError(
-                f"{file} is truncated or damaged ({error}). Download or save the model again."
-            ) from error
+            raise _explained(file, start, error) from error
     return tensors
 
 

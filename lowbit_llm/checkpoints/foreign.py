@@ -14,6 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from .atomic import finish_interrupted_save
 from .bigdl import FORMAT_KEY, read_bigdl
 from .files import read_checkpoint
+from .folder import check_source, require_config
 from .origin import find_file, hub_options
 from .quantized.layers import check_settings, read_quantized
 
@@ -47,6 +48,9 @@ def stored_quantization(source: Location, **options: Any) -> dict[str, Any]:
     ):
         return {"quant_method": "gguf"}
     finish_interrupted_save(Path(source, options.get("subfolder") or ""))
+    check_source(source, options.get("subfolder"))
+    if options.get("config") is None:
+        require_config(Path(source, options.get("subfolder") or ""))
     config, _ = PreTrainedConfig.get_config_dict(source, **hub_options(options))
     if format := (_local_json(source, "bigdl_config.json", options) | config).get(FORMAT_KEY):
         return {"quant_method": "bigdl", "format": format}

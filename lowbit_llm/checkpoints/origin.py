@@ -1,14 +1,28 @@
 """Where a model came from, so that its tokenizer or processor can be saved with it."""
 
+import os
+import re
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils import CONFIG_NAME, cached_file
+
+from .folder import PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES, files_in
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.txt")
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.txt",
+    "vocab.json",
+)
+_CONFIG_AND_CODE = re.compile(r"config\.json|\w+\.py")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -27,23 +41,83 @@ def find_file(source: str, name: str, options: dict[str, Any]) -> str | None:
 
 @dataclass
 class Origin:
+    """Tokenizers are slow to build, so one is loaded only when it is needed. A folder may have
+    moved by then, or hold another model, so the bytes of its small files are kept from the start.
+    """
+
     name: str
     hub_options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     given_tokenizer: Any = None
 
+    def __post_init__(self) -> None:
+        self._folder: Path | None = None
+        self._kept: dict[str, bytes] = {}
+        if os.path.isdir(self.name):
+            self.name = os.path.abspath(self.name)
+            folder = self._folder = Path(self.name, self.hub_options.get("subfolder", ""))
+            kinds = TOKENIZER_FILES, VOCABULARY_FILES, PROCESSOR_FILES, _CONFIG_AND_CODE
+            self._kept = {name: (folder / name).read_bytes() for name in files_in(folder, *kinds)}
+        self._first_stamp = self._stamp()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        """Every save of a model writes its config anew."""
+        if self._folder is None or not self._folder.is_dir():
+            return None
+        config = self._folder / CONFIG_NAME
+        return (config.stat().st_ino, config.stat().st_mtime_ns) if config.exists() else (0, 0)
+
+    def is_in(self, folder: Path) -> bool:
+        return self._folder is not None and self._folder.resolve() == folder.resolve()
+
+    def local_folder(self) -> Path | None:
+        """For a hub name, the folder in the cache."""
+        options = self.hub_options | {"local_files_only": True}
+        with suppress(OSError):
+            if self.name and (config := find_file(self.name, CONFIG_NAME, options)):
+                return Path(config).parent
+        return None
+
     def has_any(self, names: tuple[str, ...]) -> bool:
-        # Asked first because, without files, transformers builds a tokenizer with no vocabulary.
+        """Whether the source still is this model's, and has one of these files."""
+        if not self.name or self._stamp() != self._first_stamp:
+            return False
         try:
-            return bool(self.name) and any(find_file(self.name, n, self.hub_options) for n in names)
+            return any(find_file(self.name, name, self.hub_options) for name in names)
         except OSError:  # no longer, or never, a folder or repository
             return False
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._kept)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the model had a source, whose checkpoint can no longer be read."""
+        return (
+            bool(self.name) and not os.path.isfile(self.name) and not self.has_any((CONFIG_NAME,))
+        )
+
+    @cached_property
+    def _restored(self) -> tempfile.TemporaryDirectory[str]:
+        """It lasts as long as the model, since some tokenizers copy their files when saved."""
+        scratch = tempfile.TemporaryDirectory()
+        for name, content in self._kept.items():
+            path = Path(scratch.name, name)
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+        return scratch
+
     def _load(self, auto_class: Any, names: tuple[str, ...]) -> Any:
-        if not self.has_any(names):
+        # Asked first because, without files, transformers builds a tokenizer with no vocabulary.
+        if self.has_any(names):
+            source, options = self.name, self.hub_options
+        elif self._kept.keys() & names:
+            source, options = self._restored.name, {}
+        else:
             return None
         return auto_class.from_pretrained(
-            self.name, trust_remote_code=self.trust_remote_code, **self.hub_options
+            source, trust_remote_code=self.trust_remote_code, **options
         )
 
     @cached_property
@@ -51,6 +125,11 @@ class Origin:
         if self.given_tokenizer is not None:
             return self.given_tokenizer
         return self._load(AutoTokenizer, _TOKENIZER_FILES)
+
+    def with_tokenizer(self, tokenizer: Any) -> "Origin":
+        twin = object.__new__(Origin)
+        vars(twin).update(vars(self), given_tokenizer=tokenizer, tokenizer=tokenizer)
+        return twin
 
     @cached_property
     def processor(self) -> Any:

@@ -1,6 +1,5 @@
 """Saving and loading a converted module that is not a transformers model, and has no config."""
 
-import re
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 from ..nn.layers import PACKABLE, install_packed
 from .atomic import finish_interrupted_save, replacing_files
+from .destination import check_folder
 from .files import read_tensors
 
 FILE = "lowbit_module.safetensors"
@@ -25,16 +25,20 @@ def _tensors(module: nn.Module) -> list[list[str]]:
 
 
 def save_module(module: nn.Module, folder: Path) -> None:
+    check_folder(folder)
     state = module.state_dict()
     tensors = {names[0]: state[names[0]].contiguous() for names in _tensors(module)}
     ties = {name: names[0] for names in _tensors(module) for name in names[1:]}
-    with replacing_files(folder, re.compile(re.escape(FILE))) as staging:
+    with replacing_files(folder) as staging:
         save_file(tensors, staging / FILE, {"format": "pt", **_VERSION, **ties})
 
 
 def load_module(module: nn.Module, folder: Path) -> None:
     """Fills a module of the saved one's structure, whose weights may be on the meta device."""
     finish_interrupted_save(folder)
+    if not (folder / FILE).is_file():
+        missing = f"{folder} has no {FILE}" if folder.is_dir() else f"There is no folder {folder}"
+        raise FileNotFoundError(f"{missing}. Name one that this module's save_low_bit wrote.")
     tensors = read_tensors([str(folder / FILE)], "cpu")
     with safe_open(folder / FILE, "pt") as file:
         metadata = file.metadata() or {}

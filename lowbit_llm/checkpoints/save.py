@@ -1,6 +1,8 @@
 """Saves a low-bit model, with everything that it needs, as one atomic step."""
 
-import re
+import errno
+import inspect
+import os
 import shutil
 import sys
 import warnings
@@ -9,14 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from ..kernels.memory import cache_in_huge_pages
 from ..nn.extend import Transient
 from .atomic import replacing_files
+from .destination import check_adapter_destination, check_destination, superseded_files
 from .origin import Origin
+from .structure import require_described_by_config
+from .wrappers import has_adapters, unwrapped
 
 _SHARD_SIZE = "5GB"
 _LOCKS_MAPPED_FILES = sys.platform == "win32"
+_OPTIONS = inspect.signature(PreTrainedModel.save_pretrained).parameters.keys()
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _leave_files(model: Any) -> None:
@@ -30,51 +38,114 @@ def _leave_files(model: Any) -> None:
                 kept.value = None
 
 
-def _save_preprocessors(origin: Origin, folder: Path) -> None:
+def _save_preprocessors(origin: Origin, folder: Path) -> bool:
+    """Returns whether all that the origin has could be loaded."""
+    failures = {}
     for kind in ("processor", "tokenizer"):
         try:
             preprocessor = getattr(origin, kind)
         except (OSError, ValueError, ImportError) as error:
-            warnings.warn(f"The model is saved without its {kind}: {error}", stacklevel=4)
+            failures[kind] = str(error)
             continue
         if preprocessor is not None:
             preprocessor.save_pretrained(folder)
+        elif kind == "tokenizer" and not origin.has_copies and origin.is_lost:
+            failures[kind] = f"{origin.name} is gone. Add it with tokenizer.save_pretrained."
+    for kind, reason in failures.items():
+        warnings.warn(f"The model is saved without its {kind}: {reason}", stacklevel=4)
+    return not failures
 
 
-def save_checkpoint(
-    model: Any, save_pretrained: Callable[..., None], origin: Origin, folder: Path, **options: Any
-) -> None:
-    """`save_pretrained` writes the model into a folder, and takes the options."""
+def _check_options(model: Any, options: dict[str, Any]) -> None:
     if options.get("push_to_hub"):
         raise ValueError("Save first and then call model.push_to_hub(repository).")
     if options.pop("safe_serialization", True) is False:
         raise ValueError(
             "Low-bit models are saved as safetensors. Remove safe_serialization=False."
         )
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
+    ignored = options.keys() - _OPTIONS
+    # transformers drops a quantized model's `state_dict` argument. Trainer passes the model's own.
+    if (given := options.get("state_dict")) is not None and _addresses(given) != _addresses(
+        model.state_dict()
+    ):
+        ignored.add("state_dict")
+    if ignored:
+        warnings.warn(f"Saving a low-bit model ignores {', '.join(sorted(ignored))}.", stacklevel=4)
+
+
+def _addresses(state: dict[str, Any]) -> dict[str, int]:
+    return {name: tensor.data_ptr() for name, tensor in state.items()}
+
+
+def _failure(model: Any, folder: Path, error: Exception) -> OSError:
+    remedy = "Choose a folder that you can write to"
+    if any(os.strerror(code) in str(error) for code in _NO_ROOM):
+        free = f"{shutil.disk_usage(folder).free / 1e9:.1f} GB" if folder.is_dir() else "nothing"
+        remedy = (
+            f"The model needs {model.get_memory_footprint() / 1e9:.1f} GB of disk space and {free} "
+            "is free. Free some space or choose another folder"
+        )
+    return OSError(f"Could not save to {folder}: {error}. {remedy}; an earlier save there is kept.")
+
+
+def save_checkpoint(
+    model: Any,
+    save_pretrained: Callable[..., None],
+    folder: Path,
+    options: dict[str, Any],
+    adapter_alone: bool,
+) -> None:
+    """`save_pretrained` writes the model into a folder, and takes the options.
+
+    Of a model with an adapter from `load_adapter`, it writes only the adapter. Unless
+    `adapter_alone`, the model is written beside that, and a load then applies it.
+    """
+    origin, has_adapter = model._lowbit_origin, getattr(model, "_hf_peft_config_loaded", False)
+    adapter_alone = adapter_alone and has_adapter
+    if has_adapters(model) and not has_adapter and getattr(model, "peft_config", None):
+        raise ValueError(
+            "This model is inside a PeftModel, whose adapters a low-bit save cannot hold. Save "
+            "them with the PeftModel's save_pretrained, or fold them in first with "
+            "lowbit_llm.merge_adapter(model)."
+        )
+    _check_options(model, options)
+    if adapter_alone:
+        check_adapter_destination(folder, origin.is_in(folder))
+    else:
+        check_destination(folder, with_adapter=has_adapter)
+        with unwrapped(model):
+            require_described_by_config(model)
     options.setdefault("max_shard_size", _SHARD_SIZE)
-    variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
-    old_weights = (
-        rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
-    )
-    if getattr(model, "_hf_peft_config_loaded", False):
-        old_weights = "(?!)"  # only the adapter is written
-    if _LOCKS_MAPPED_FILES and Path(origin.name).resolve() == folder.resolve():
+    if _LOCKS_MAPPED_FILES and origin.is_in(folder):
         _leave_files(model)
+
+    def superseded(staging: Path) -> list[str]:
+        # What failed to load from this very folder is still the model's own.
+        keep = not is_complete and origin.is_in(folder)
+        return superseded_files(folder, staging, options.get("variant"), keep)
+
     try:
-        with replacing_files(folder, re.compile(old_weights)) as staging:
-            save_pretrained(staging, **options)
-            _save_preprocessors(origin, staging)
+        with replacing_files(folder, superseded) as staging:
+            if has_adapter:
+                with unwrapped(model, adapters=False):
+                    save_pretrained(staging, **options)
+            if not adapter_alone:
+                _save_without_adapters(model, lambda: save_pretrained(staging, **options))
+            is_complete = _save_preprocessors(origin, staging)
     except Exception as error:
         # tokenizers reports a failed write as a bare Exception.
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
             raise
-        free = f"{shutil.disk_usage(folder).free / 1e9:.1f} GB" if folder.is_dir() else "nothing"
-        raise OSError(
-            f"Could not save to {folder}: {error}. The model needs "
-            f"{model.get_memory_footprint() / 1e9:.1f} GB of disk space and {free} is free. Free "
-            "some space or choose another folder; an earlier save there is unchanged."
-        ) from error
+        raise _failure(model, folder, error) from error
     for file in folder.glob("model*.safetensors"):
         cache_in_huge_pages(file, is_cached=True)
+
+
+def _save_without_adapters(model: Any, save: Callable[[], None]) -> None:
+    had_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    model._hf_peft_config_loaded = False
+    try:
+        with unwrapped(model):
+            save()
+    finally:
+        model._hf_peft_config_loaded = had_adapter

@@ -1,7 +1,9 @@
 """Convert a model to low bits and save it."""
 
 import argparse
+from pathlib import Path
 
+from ..checkpoints.destination import check_destination
 from ..report import explain
 from .loading import add_conversion_arguments, add_model_arguments, load_model
 
@@ -13,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # Before the conversion, which takes minutes. Only the loaded model tells if it has an adapter.
+    check_destination(Path(arguments.output), with_adapter=True)
     model = load_model(arguments)
     model.save_low_bit(arguments.output)
     print(f"Saved {explain(model).nbytes / 1e6:,.1f} MB to {arguments.output}")

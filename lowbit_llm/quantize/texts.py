@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,20 @@ Document = str | list[dict[str, Any]]
 
 FEWEST_TOKENS = 64
 _LARGEST_FILE_BYTES = 256 << 20
+# Each has a token or more, so later ones are never used. A stream of them may have no end.
+_MOST_DOCUMENTS = 1 << 20
 # Only the start of a long document can be used, so only that is tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 16
+_MOST_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS = 16, 1 << 15
+# Files that were joined end to end keep their byte order marks.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 _SHAPES = 'a string, {"text": ...}, {"messages": [...]} or a list of messages'
 
 
 def _document(entry: Any, place: str) -> Document:
     if isinstance(entry, Mapping):
-        entry = entry.get("messages", entry.get("text", [entry] if "role" in entry else None))
+        # A table's export gives every row every column, with null where it has no value.
+        forms = entry.get("messages"), entry.get("text"), [entry] if "role" in entry else None
+        entry = next((form for form in forms if form is not None), None)
     if not isinstance(entry, str | list):
         raise ValueError(f"{place} is not {_SHAPES}.")
     for number, message in enumerate([] if isinstance(entry, str) else entry, 1):
@@ -37,31 +45,65 @@ def _document(entry: Any, place: str) -> Document:
     return entry.strip() if isinstance(entry, str) else entry
 
 
-def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
-    if not path.is_file():
+def _read_text(path: Path) -> str:
+    if not path.exists():
         raise FileNotFoundError(f"There is no file {path}. To pass text itself, put it in a list.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name one file of text or JSON.")
+    too_large = ValueError(f"{path} is over {_LARGEST_FILE_BYTES >> 20} MB. A megabyte is plenty.")
     if path.stat().st_size > _LARGEST_FILE_BYTES:
-        raise ValueError(f"{path} is over {_LARGEST_FILE_BYTES >> 20} MB. A megabyte is plenty.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {number}, is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+        raise too_large
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(_LARGEST_FILE_BYTES + 1)  # a pipe has no size
+    if len(text) > _LARGEST_FILE_BYTES:
+        raise too_large
+    return require_utf8(text, str(path))
+
+
+def require_utf8(text: str, source: str) -> str:
+    """Returns text that was decoded with surrogateescape, if all its bytes were UTF-8."""
+    if wrong := re.search("[\0\udc80-\udcff]", text):
+        number = text.count("\n", 0, wrong.start()) + 1
+        raise ValueError(
+            f"{source}, line {number}, is not UTF-8 text. Save or convert it as UTF-8."
+        )
+    return text
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """One after another, with their places. A value may take one line or many."""
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while True:
+        before, start = start, _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+        if start == len(text):
+            return
+        breaks = text.count("\n", before, start)
+        line += breaks
+        place = f"{path}, line {line}" + ("" if breaks or not end else f", character {start + 1}")
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            problem = "nested too deeply" if isinstance(error, RecursionError) else error
+            raise ValueError(
+                f"{place}, is not JSON ({problem}). Each document must be {_SHAPES}."
+            ) from None
+        yield place, value
+
+
+def _is_chat(entries: list[Any]) -> bool:
+    return any(isinstance(e, Mapping) and e.keys() & {"role", "content"} for e in entries)
+
+
+def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
+    text = _read_text(path)
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         yield str(path), text
         return
-    # Not splitlines: JSON strings may hold other line separators.
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                yield f"{path}, line {number}", json.loads(line)
-        except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", "nested too deeply")
-            raise ValueError(
-                f"{path}, line {number}, is not JSON ({problem}). Each line must be {_SHAPES}."
-            ) from None
+    for place, value in _json_values(text, path):
+        if isinstance(value, list) and not _is_chat(value):
+            yield from ((f"{place}, item {i}", item) for i, item in enumerate(value, 1))
+        else:
+            yield place, value
 
 
 def read_texts(texts: Texts) -> dict[str, Document]:
@@ -70,10 +112,15 @@ def read_texts(texts: Texts) -> dict[str, Document]:
         "\n" in texts or len(texts.encode(errors="replace")) > 255 and not os.path.exists(texts)
     ):
         texts = [texts]  # no file has such a name
+    elif isinstance(texts, Mapping) and texts.keys() & {"messages", "text", "role"}:
+        texts = [texts]
+    elif isinstance(texts, Mapping):
+        raise ValueError(f"The text is not a file, a list of documents, or {_SHAPES}.")
     if isinstance(texts, str | os.PathLike):
         source, entries = os.fspath(texts), _read_file(Path(texts))
     else:
         source, entries = "The text", ((f"Text {i}", entry) for i, entry in enumerate(texts, 1))
+    entries = islice(entries, _MOST_DOCUMENTS)
     documents = {place: found for place, entry in entries if (found := _document(entry, place))}
     if not documents:
         raise ValueError(
@@ -82,16 +129,32 @@ def read_texts(texts: Texts) -> dict[str, Document]:
     return documents
 
 
+def _start_of_chat(messages: list[dict[str, Any]], characters: int) -> list[dict[str, Any]]:
+    start = []
+    for message in messages:
+        content = message.get("content")
+        start.append(
+            {**message, "content": content[:characters]} if isinstance(content, str) else message
+        )
+        characters -= len(str(content)) + 1
+        if characters <= 0 and message["role"] != "system":
+            break
+        characters = max(characters, 1)
+    return start
+
+
 def _token_ids(place: str, document: Document, tokenizer: Any, most: int) -> list[int]:
+    characters = max(most * _MOST_CHARACTERS_PER_TOKEN, _FEWEST_CHARACTERS)
     if isinstance(document, str):
-        start = document[: most * _MOST_CHARACTERS_PER_TOKEN]
+        start = document[:characters]
         return list(tokenizer(text=start, add_special_tokens=False, verbose=False)["input_ids"])
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError(
             f"{place} is a chat, and this model has no chat template. Give plain text."
         )
     try:
-        return list(tokenizer.apply_chat_template(document, return_dict=True)["input_ids"])
+        messages = _start_of_chat(document, characters)
+        return list(tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"])
     except (TemplateError, TypeError) as error:
         raise ValueError(f"{place} does not fit the model's chat template: {error}") from None
 
