@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from tiny import FAMILIES, SMOL, float_model, low_bit_model, mean_kl
 
@@ -154,6 +156,32 @@ def test_the_command_measures_writes_and_fails(tmp_path, tokenizer, capsys, monk
     model.save_low_bit(tmp_path / "damaged")
     assert cli.main(["verify", str(tmp_path / "damaged"), "--long-tokens", "128"]) == 3
     assert "lm_head: a block in rows 0 to 15" in capsys.readouterr().out
+
+
+def test_a_long_text_costs_no_more_logits_at_once(tmp_path, tokenizer, monkeypatch):
+    float_model(max_position_embeddings=64).save_pretrained(tmp_path)
+    load = lowbit_llm.AutoModelForCausalLM.from_pretrained
+    model = load(tmp_path, load_in_low_bit="nf4", tokenizer=tokenizer)
+    honest, alive, counts = F.cross_entropy, weakref.WeakValueDictionary(), []
+
+    def counting(logits, *args, **kwargs):
+        alive[id(logits._base)] = logits._base
+        counts.append(len(alive))
+        return honest(logits, *args, **kwargs)
+
+    monkeypatch.setattr(F, "cross_entropy", counting)
+    options = {"tokens": 10 * 64, "long_tokens": 0}
+    streamed = verify(model, **options)
+    assert len(counts) == 20 and max(counts) < 8
+    kept = verify(model, logits_file=tmp_path / "logits", **options)
+    assert streamed.costs[0].kl == kept.costs[0].kl
+    assert streamed.original_perplexity == kept.original_perplexity
+
+
+def test_a_long_prompt_gets_logits_only_for_its_reply():
+    model, lengths = low_bit_model(), []
+    model.register_forward_hook(lambda _, __, output: lengths.append(output.logits.shape[1]))
+    assert not failures(model, long_tokens=200) and max(lengths) == 96
 
 
 def test_a_saved_model_needs_its_original_for_costs(tmp_path):

@@ -1,5 +1,6 @@
 """What did rounding cost? A low-bit model's predictions against the original's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from .trace import Trace, find_stages, trace
 # Neighbouring tokens' errors are alike, so error bars come from runs of this many.
 _RUN_TOKENS = 32
 _SLAB_TOKENS = 128
+# Logits take up to 1 MB a token, so the original's are computed again beyond this many windows.
+_KEPT_WINDOWS = 4
 
 
 def estimate(values: torch.Tensor) -> Estimate:
@@ -20,11 +23,12 @@ def estimate(values: torch.Tensor) -> Estimate:
     return Estimate(float(values.double().mean()), float(means.std() / len(means) ** 0.5))
 
 
-def perplexity(logits: list[torch.Tensor], windows: list[torch.Tensor]) -> Estimate:
-    pairs = zip(logits, windows, strict=True)
-    loss = estimate(
-        torch.cat([F.cross_entropy(x[:-1], ids[1:], reduction="none") for x, ids in pairs])
-    )
+def _losses(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(logits[:-1], ids[1:], reduction="none")
+
+
+def _perplexity(losses: torch.Tensor) -> Estimate:
+    loss = estimate(losses)
     value = float(torch.tensor(loss.value, dtype=torch.float64).exp())
     return Estimate(value, value * loss.error)
 
@@ -41,19 +45,26 @@ def divergences(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def logits_of(model: Any, windows: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [model(window[None], use_cache=False).logits[0].float() for window in windows]
+def _logits_of(model: Any, window: torch.Tensor) -> torch.Tensor:
+    return model(window[None], use_cache=False).logits[0].float()  # type: ignore[no-any-return]
 
 
 class Original:
     """The original model's answers on some windows of tokens."""
 
-    def __init__(self, model: Any, windows: list[torch.Tensor]) -> None:
-        self.windows = windows
+    def __init__(self, model: Any, windows: list[torch.Tensor], keeps_logits: bool) -> None:
+        """With `keeps_logits`, `logits` and the results of `cost_of` have those of every window."""
+        self.windows, self._model, self._keeps_logits = windows, model, keeps_logits
         self._first: Trace = trace(model, windows[0][None])
-        self.logits = [self._first.logits[0].float(), *logits_of(model, windows[1:])]
-        self.perplexity = perplexity(self.logits, windows)
+        kept = windows[1 : None if keeps_logits else _KEPT_WINDOWS]
+        self.logits = [self._first.logits[0].float(), *(_logits_of(model, ids) for ids in kept)]
         self.nbytes: int = model.stored_bytes
+        # Known after the first `cost_of`, which saves a pass over the text.
+        self.perplexity: Estimate | None = None
+
+    def _all_logits(self) -> Iterator[torch.Tensor]:
+        yield from self.logits
+        yield from (_logits_of(self._model, ids) for ids in self.windows[len(self.logits) :])
 
     def _layer_errors(self, model: Any) -> dict[str, float]:
         run = trace(model, self.windows[0][None], forced=self._first)
@@ -65,18 +76,23 @@ class Original:
         }
 
     def cost_of(self, name: str, model: Any) -> tuple[Cost, list[torch.Tensor]]:
-        """And the model's logits."""
-        logits = logits_of(model, self.windows)
-        if logits[0].shape != self.logits[0].shape or len(find_stages(model)) != len(
-            self._first.outputs
-        ):
-            raise ValueError(
-                "The original has another vocabulary or depth than this model. Name the "
-                "checkpoint that it was converted from."
-            )
-        pairs = list(zip(self.logits, logits, strict=True))
-        kl = torch.cat([divergences(*pair) for pair in pairs])
-        agrees = torch.cat([expected.argmax(-1) == actual.argmax(-1) for expected, actual in pairs])
+        """And the model's logits, if they are kept."""
+        rows, logits = [], []
+        for ids, expected in zip(self.windows, self._all_logits(), strict=True):
+            actual = _logits_of(model, ids)
+            if actual.shape != expected.shape or len(find_stages(model)) != len(
+                self._first.outputs
+            ):
+                raise ValueError(
+                    "The original has another vocabulary or depth than this model. Name the "
+                    "checkpoint that it was converted from."
+                )
+            same_top = expected.argmax(-1) == actual.argmax(-1)
+            losses = _losses(expected, ids), _losses(actual, ids)
+            rows.append((divergences(expected, actual), same_top, *losses))
+            logits += [actual] if self._keeps_logits else []
+        kl, agrees, its_losses, our_losses = map(torch.cat, zip(*rows, strict=True))
+        self.perplexity = _perplexity(its_losses)
         speed = time_generate(model, min(128, max(map(len, self.windows)) // 2), 16)
         cost = Cost(
             name=name,
@@ -84,7 +100,7 @@ class Original:
             kl=estimate(kl),
             kl_99th_percentile=float(kl.quantile(0.99)),
             top1_agreement=estimate(agrees),
-            perplexity=perplexity(logits, self.windows),
+            perplexity=_perplexity(our_losses),
             prefill_tokens_per_second=speed["prefill"],
             decode_tokens_per_second=speed["decode"],
             layer_errors=self._layer_errors(model),

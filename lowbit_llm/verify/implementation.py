@@ -18,7 +18,7 @@ from ..nn.packed_module import HoldsPacked
 from ..report import explain
 from .reference import RoundingCache, dequantized_twin, round_inputs, unfused_twin
 from .results import Check, Parting
-from .trace import Trace, find_stages, trace
+from .trace import Trace, find_stages, last_logits_only, trace
 
 # Healthy models reach about 2 at their worst position.
 NOISE_LIMIT = 4.0
@@ -40,16 +40,15 @@ def _check_weights(model: Any) -> Check:
 class _Reference:
     """The twin's states for one text, and the noise of each."""
 
-    def __init__(self, model: Any, twin: Any, ids: torch.Tensor, logit_positions: slice) -> None:
-        self._ids, self._logit_positions = ids, logit_positions
+    def __init__(self, model: Any, twin: Any, ids: torch.Tensor, first_logits: int) -> None:
+        self._ids, self._first_logits = ids, first_logits
         self._names = ["the embedding", *find_stages(model), "the output head"]
-        self._positions = torch.arange(ids.shape[1])[logit_positions]
         self._routes = any("Experts" in type(module).__name__ for module in model.modules())
-        self.exact = trace(twin, ids, logit_positions=logit_positions)
+        self.exact = trace(twin, ids, first_logits=first_logits)
         cache = RoundingCache(config=model.config.get_text_config(decoder=True))
         cache.int8 = explain(model).kv_cache == "int8"
         round_inputs(twin, True)
-        rounded = trace(twin, ids, None, cache, self.exact, logit_positions)
+        rounded = trace(twin, ids, None, cache, self.exact, first_logits)
         round_inputs(twin, False)
         # One position can be quiet by luck; a stage without any rounding still has float32's.
         self._noise = [
@@ -69,7 +68,7 @@ class _Reference:
 
     def check(self, name: str, model: Any, chunks: list[int] | None = None) -> Check:
         cache = None if chunks is None else _new_cache(model)
-        run = trace(model, self._ids, chunks, cache, self.exact, self._logit_positions)
+        run = trace(model, self._ids, chunks, cache, self.exact, self._first_logits)
         worst = 0.0
         for stage, distance, noise in zip(
             self._names, self._distances(run), self._noise, strict=True
@@ -78,7 +77,7 @@ class _Reference:
             beyond = (ratios > NOISE_LIMIT).nonzero()
             if len(beyond) > _REROUTED_SHARE * len(ratios) * self._routes:
                 index = int(beyond[0])
-                position = int(self._positions[index]) if stage == self._names[-1] else index
+                position = self._first_logits + index if stage == self._names[-1] else index
                 detail = (
                     f"{stage} is {ratios[index]:.1f} times the rounding noise off at position "
                     f"{position}, and up to {ratios.max():.1f}; the limit is {NOISE_LIMIT:g}"
@@ -154,8 +153,8 @@ def _check_generation(
     name, ours = "long generation", torch.cat(generated.logits)
     start = ids.shape[1] - len(ours)
     with torch.no_grad():
-        whole = model(ids, use_cache=True)
-    logits, layers = whole.logits[0, start:], explain(model).layers
+        whole = model(ids, use_cache=True, **last_logits_only(model, len(ours)))
+    logits, layers = whole.logits[0, -len(ours) :], explain(model).layers
     same_bits = all(layer.fused for layer in layers)
     noise = (logits - exact.logits[0]).norm(dim=-1)
     limit = (
@@ -219,7 +218,7 @@ def check_implementation(
     prompt = torch.tensor([_long_prompt(tokenizer, filler, length - new_tokens)])
 
     short = prompt[:, :_SHORT_TOKENS]
-    reference, variants = _Reference(model, twin, short, slice(None)), {"optimize_model on": model}
+    reference, variants = _Reference(model, twin, short, 0), {"optimize_model on": model}
     if any(isinstance(module, FusedDecoder) for module in model.modules()):
         variants["optimize_model off"] = unfused_twin(model)
     else:
@@ -242,7 +241,7 @@ def check_implementation(
         return_dict_in_generate=True,
     )
     ids, start = generated.sequences[:, :-1], prompt.shape[1]
-    reference = _Reference(model, twin, ids, slice(start - 1, None))
+    reference = _Reference(model, twin, ids, start - 1)
     chunks = _chunks(model, ids.shape[1], [1, 63, 2, 191, 7, 257])
     checks.append(reference.check("chunked prefill", model, chunks))
     parting = _find_parting(

@@ -1,14 +1,17 @@
 """verify(): asks both questions of one model."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
 from ..auto import AutoModelForCausalLM
+from ..checkpoints.folder import check_source
 from ..checkpoints.foreign import stored_quantization
 from ..formats import find_format
 from ..nn.packed_module import is_low_bit
@@ -19,15 +22,17 @@ from .reference import load_original
 from .verdict import Verdict
 
 _WINDOW_TOKENS = 512
-_FEWEST_TOKENS = 64
+_FEWEST_TOKENS, _DEFAULT_TOKENS = 64, 2048
 
 
 def _float_source(model: Any) -> str | None:
     """The checkpoint that the model was converted from, if it was in this process."""
     origin = model._lowbit_origin
+    if origin.is_lost:
+        return None
     try:
         is_float = origin.name and not stored_quantization(origin.name, **origin.hub_options)
-    except OSError:  # it was built in memory, or its folder has gone
+    except OSError:  # its checkpoint cannot be read now
         return None
     return origin.name if is_float and model.hf_quantizer.converted_here else None
 
@@ -39,7 +44,7 @@ def verify(
     original: str | os.PathLike[str] | None = None,
     formats: Iterable[str] = (),
     text: Texts | None = None,
-    tokens: int = 2048,
+    tokens: int = _DEFAULT_TOKENS,
     long_tokens: int = 1280,
     logits_file: str | os.PathLike[str] | None = None,
 ) -> Verdict:
@@ -72,6 +77,13 @@ def verify(
     source = _float_source(model) if original is None else os.fspath(original)
     if source is None and (formats or text is not None or logits_file or not long_tokens):
         raise ValueError("Measuring the cost needs the float model. Name it as the original.")
+    if source is None and tokens != _DEFAULT_TOKENS:
+        warnings.warn("tokens is ignored: no cost is measured without the original.", stacklevel=2)
+    # Checked in advance, since the work takes minutes.
+    if original is not None:
+        check_source(original)
+    if logits_file and not Path(logits_file).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {Path(logits_file).parent} for the logits.")
     sample = resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     texts = read_texts([sample] if text is None else text)
@@ -105,8 +117,7 @@ def _measure_costs(
     windows: list[torch.Tensor],
     logits_file: str | os.PathLike[str] | None,
 ) -> None:
-    original = Original(load_original(source, **options), windows)
-    verdict.original_perplexity, verdict.original_nbytes = original.perplexity, original.nbytes
+    original = Original(load_original(source, **options), windows, bool(logits_file))
     verdict.tokens = sum(map(len, windows))
     dumped = {"token_ids": windows, "original": original.logits}
     for format in (None, *formats):
@@ -118,8 +129,8 @@ def _measure_costs(
             )
         cost, logits = original.cost_of(name, candidate)
         verdict.costs.append(cost)
-        if logits_file:
-            dumped[format or "model"] = logits
+        dumped[format or "model"] = logits
+    verdict.original_perplexity, verdict.original_nbytes = original.perplexity, original.nbytes
     if logits_file:
         tensors = {name: torch.cat(parts) for name, parts in dumped.items()}
         save_file(tensors | {"window_lengths": torch.tensor(list(map(len, windows)))}, logits_file)

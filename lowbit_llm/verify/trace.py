@@ -4,6 +4,7 @@ A layer can be given another run's input in place of its own. Its output then sh
 alone, and not what earlier layers passed on.
 """
 
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -23,8 +24,14 @@ def find_stages(model: Any) -> dict[str, nn.Module]:
     if not stacks:
         raise ValueError(f"{type(model).__name__} has no list of layers that verify could follow.")
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    layers = next((stack for stack in stacks if len(stack) == count), stacks[0])
-    return {name: module for name, module in model.named_modules() if module in set(layers)}
+    layers = set(next((stack for stack in stacks if len(stack) == count), stacks[0]))
+    return {name: module for name, module in model.named_modules() if module in layers}
+
+
+def last_logits_only(model: Any, count: int) -> dict[str, int]:
+    """An argument for the model's forward, if it takes it. A long text's logits take gigabytes."""
+    takes_it = "logits_to_keep" in inspect.signature(model.forward).parameters
+    return {"logits_to_keep": max(1, count)} if takes_it else {}
 
 
 @dataclass
@@ -43,12 +50,12 @@ def trace(
     chunks: Sequence[int] | None = None,
     cache: Any = None,
     forced: Trace | None = None,
-    logit_positions: slice = slice(None),
+    first_logits: int = 0,
 ) -> Trace:
     """Feeds `ids` in chunks through a cache or, without either, whole and uncached.
 
     With `forced`, every layer and the head start from that trace's states. Inputs are recorded as
-    they were before that.
+    they were before that. Logits start at the position `first_logits`.
     """
     layers = list(find_stages(model).values())
     inputs: list[list[torch.Tensor]] = [[] for _ in layers]
@@ -73,8 +80,6 @@ def trace(
 
     cache_argument = cache_argument_of(type(model).forward)
     use_cache = chunks is not None or cache is not None
-    wanted = torch.zeros(ids.shape[1], dtype=torch.bool)
-    wanted[logit_positions] = True
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(
@@ -83,8 +88,10 @@ def trace(
             hooks.enter_context(layer.register_forward_hook(partial(after, index)))
         for size in chunks or [ids.shape[1]]:
             span = slice(span.stop, span.stop + size)
-            output = model(ids[:, span], use_cache=use_cache, **{cache_argument: cache})
-            logits.append(output.logits[:, wanted[span]])
+            count = max(0, span.stop - max(span.start, first_logits))
+            options = {cache_argument: cache, **last_logits_only(model, count)}
+            output = model(ids[:, span], use_cache=use_cache, **options)
+            logits.append(output.logits[:, output.logits.shape[1] - count :])
             cache = output.get(cache_argument)
 
     def joined(parts: list[torch.Tensor]) -> torch.Tensor:
