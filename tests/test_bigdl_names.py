@@ -53,6 +53,31 @@ def test_needless_arguments_get_a_notice(folder, name):
         lowbit_llm.optimize_model(float_model(), low_bit="sym_int4", **{name: True})
 
 
+def test_arguments_that_lose_to_others_get_a_notice(folder):
+    load = AutoModelForCausalLM.from_pretrained
+    with pytest.warns(UserWarning, match="torch_dtype=torch.float16 is ignored"):
+        model = load(folder, load_in_low_bit="bf16", torch_dtype=torch.float16)
+    with pytest.warns(UserWarning, match="max_step_draft is ignored"):
+        model.generate(IDS, max_new_tokens=1, lookahead=0, max_step_draft=4)
+    with pytest.raises(ValueError, match="not low-bit"):
+        load(folder, load_in_low_bit="bf16", optimize_model="require")
+    with low_memory_init():
+        empty = transformers.LlamaForSequenceClassification.from_pretrained(folder, num_labels=5)
+    assert empty.score.out_features == 5
+
+
+def test_langchain_options_reach_the_tokenizer_and_the_reply(folder):
+    from lowbit_llm.langchain.llms import TransformersLLM
+
+    llm = TransformersLLM.from_model_id(str(folder.parent), {"subfolder": folder.name})
+    options = {"max_new_tokens": 12, "temperature": 0}
+    whole = llm.invoke("Hello", **options)
+    assert whole and "".join(llm.stream("Hello", **options)) == whole
+    start = whole[: whole.index(whole[-2:])]
+    options["stop"] = [whole[-2:]]
+    assert llm.invoke("Hello", **options) == "".join(llm.stream("Hello", **options)) == start
+
+
 def test_the_embeddings_format(folder):
     with pytest.warns(UserWarning, match="q2_k becomes int3"):
         model = AutoModelForCausalLM.from_pretrained(

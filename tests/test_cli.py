@@ -1,12 +1,20 @@
 import io
 import json
+import os
 
 import pytest
-from tiny import SMOL, float_model
+from tiny import byte_tokenizer, float_model, low_bit_model
 
-from lowbit_llm import cli
+from lowbit_llm import AutoModelForCausalLM, cli
 from lowbit_llm.cli.terminal import printable
 from lowbit_llm.kernels.library import active_isa
+
+
+@pytest.fixture(scope="module")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    low_bit_model().save_low_bit(folder)
+    return folder
 
 
 @pytest.fixture
@@ -81,12 +89,14 @@ def test_chat_commands_and_resuming(run, smol_folder, tmp_path):
     "arguments, message",
     [
         (["generate", __file__, "hi"], "not a GGUF file"),
-        (["generate", "./no/such/folder", "hi"], "no/such/folder"),
-        (["chat", SMOL, "--resume", "missing"], "no saved chat at missing"),
+        (["generate", "./no/such/folder", "hi"], "no folder or file ./no/such/folder"),
+        (["convert", "MODEL", "out.gguf"], "saves a folder of safetensors"),
+        (["chat", "MODEL", "--resume", "missing"], "no saved chat at missing"),
         (["info", "--format", "nf4"], "apply to a model"),
     ],
 )
-def test_errors_are_one_message(run, arguments, message):
+def test_errors_are_one_message(run, tiny_folder, arguments, message):
+    arguments = [tiny_folder if each == "MODEL" else each for each in arguments]
     assert message in run(*arguments, status=1).err
 
 
@@ -101,3 +111,53 @@ def test_a_console_that_is_not_utf8(smol_folder, monkeypatch):
     assert cli.main(["generate", str(smol_folder), text, "--raw", "--max-new-tokens", "8"]) == 0
     console.flush()
     assert rb"\u4f60" in console.buffer.getvalue()
+
+
+@pytest.fixture
+def prompt_of(tiny_folder, monkeypatch, capsys):
+    """What `generate` gives the model, or its error, if these bytes are piped in."""
+    loaded = AutoModelForCausalLM.load_low_bit(tiny_folder), byte_tokenizer()
+    monkeypatch.setattr(cli.loading, "load_generator", lambda _: loaded)
+    monkeypatch.setattr(cli.generate, "_continue_text", lambda *given: print(given[2], end=""))
+    monkeypatch.setattr("lowbit_llm.cli.piped._PATIENCE_SECONDS", 0)
+
+    def run_generate(piped, *prompt):
+        reader, writer = os.pipe()
+        with open(reader, encoding="ascii") as stdin, open(writer, "wb") as source:
+            if piped is not None:
+                source.write(piped)
+                source.close()
+            monkeypatch.setattr("sys.stdin", stdin)
+            cli.main(["generate", "model", "--raw", *prompt])
+        return capsys.readouterr()
+
+    return run_generate
+
+
+def test_piped_text_comes_before_the_prompt(prompt_of, monkeypatch):
+    text = "你好\r\nthere\r\n".encode("utf-8-sig")
+    assert prompt_of(text, "Why?").out == "你好\nthere\n\nWhy?"
+    assert prompt_of(text).out == prompt_of(text, "-").out == "你好\nthere"
+    assert prompt_of(b"", "Why?") == ("Why?", "")
+    idle = prompt_of(None, "Why?")
+    assert idle.out == "Why?" and "nothing has come from the pipe" in idle.err
+    assert "no prompt" in prompt_of(b"").err
+    assert "line 2, is not UTF-8" in prompt_of(b"a\ncaf\xe9", "Why?").err
+    monkeypatch.setattr("lowbit_llm.cli.piped._MOST_CHARACTERS", 5)
+    assert "is over 5 characters" in prompt_of(text).err
+
+
+def test_a_piped_chat_may_start_with_a_bom(tiny_folder, monkeypatch, capsys):
+    typed = "/clear\r\n".encode("utf-8-sig") + b"caf\xe9\r\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), "cp1252"))
+    assert cli.main(["chat", str(tiny_folder), "--max-new-tokens", "1"]) == 0
+    said = capsys.readouterr().err
+    assert "[cleared]" in said and "is not UTF-8" in said
+
+
+def test_flags_that_would_have_no_effect(run, tiny_folder, capsys):
+    command = "generate", tiny_folder, "hi", "--max-new-tokens", 1
+    assert "no effect" in run(*command, "--draft", tiny_folder, "--lookahead", 0).err
+    with pytest.raises(SystemExit):
+        run(*command, "--top-p", 90)
+    assert "from 0 to 1" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -42,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             # A console that is not UTF-8 cannot show every character that a model writes.
             stream.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        with suppress(io.UnsupportedOperation):  # the caller has read from it
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     try:
         return _COMMANDS[arguments.command].run(arguments) or 0
     except KeyboardInterrupt:
@@ -52,5 +56,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError, TypeError, MemoryError, ImportError) as error:
-        print(f"lowbit-llm: error: {printable(str(error))}", file=sys.stderr)
+        message = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+        print(f"lowbit-llm: error: {printable(message)}", file=sys.stderr)
         return 1

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..chat.conversation import Chat
+from ..quantize.texts import require_utf8
 from . import loading
 from .terminal import note, show_progress, write
 
@@ -82,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
             if line in ("/quit", "/exit"):
                 return
             if line:
-                _obey(chat, line)
+                _obey(chat, require_utf8(line, "The message"))
         except EOFError:
             return
         except KeyboardInterrupt:

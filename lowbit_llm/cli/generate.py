@@ -6,7 +6,9 @@ from typing import Any
 from transformers import TextStreamer
 
 from ..chat.conversation import Chat
+from ..quantize.texts import require_utf8
 from . import loading
+from .piped import read_piped
 from .terminal import note, show_progress, write
 
 _CONTINUATION_TOKENS = 128
@@ -19,7 +21,9 @@ class _SafeStreamer(TextStreamer):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser)
-    parser.add_argument("prompt")
+    # With nargs="?", a prompt that comes after a flag would not be found.
+    prompt = parser.add_argument("prompt", help="follows any piped text; may be - or left out")
+    prompt.required = False
     parser.add_argument(
         "--raw",
         action="store_true",
@@ -35,6 +39,8 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
     if not 0 < length < window:
         raise ValueError(f"The prompt has {length} tokens; this model takes 1 to {window - 1}.")
+    if options.get("max_new_tokens", 0) > window - length:
+        note(f"the model's window leaves room for only {window - length} new tokens")
     options["max_new_tokens"] = min(
         options.get("max_new_tokens", _CONTINUATION_TOKENS), window - length
     )
@@ -43,16 +49,26 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
     print()
 
 
+def _whole_prompt(typed: str | None) -> str:
+    is_typed = typed not in (None, "-")
+    parts = [read_piped(wait=not is_typed), typed if is_typed else None]
+    prompt = "\n\n".join(part for part in parts if part)
+    if not prompt and not is_typed:
+        raise ValueError("There is no prompt. Give one after the model, or pipe text in.")
+    return require_utf8(prompt, "The prompt")
+
+
 def run(arguments: argparse.Namespace) -> None:
     model, tokenizer = loading.load_generator(arguments)
     options = loading.sampling_options(arguments) | loading.drafting_options(arguments, tokenizer)
+    prompt = _whole_prompt(arguments.prompt)
     if arguments.raw or not tokenizer.chat_template:
         if arguments.system is not None:
             raise ValueError("--system needs a chat template. Put its text in the prompt.")
-        _continue_text(model, tokenizer, arguments.prompt, options)
+        _continue_text(model, tokenizer, prompt, options)
         return
     chat = Chat(model, tokenizer, system=arguments.system, **options)
-    for piece in chat.stream(arguments.prompt, on_progress=show_progress):
+    for piece in chat.stream(prompt, on_progress=show_progress):
         write(piece)
     print(flush=True)
     note(chat.stats[-1])

@@ -1,6 +1,7 @@
 """The arguments that commands share, and loading a model by them."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers.models.auto import modeling_auto
 from .. import auto
 from ..checkpoints.foreign import stored_quantization
 from ..formats import FORMATS
+from .terminal import note
 
 
 def at_least(lowest: float, kind: type = int) -> Callable[[str], Any]:
@@ -20,6 +22,12 @@ def at_least(lowest: float, kind: type = int) -> Callable[[str], Any]:
         return kind(text)
 
     return number
+
+
+def _probability(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
+    return float(text)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -79,6 +87,8 @@ def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
 def drafting_options(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     """For `generate`."""
     options = {"lookahead": arguments.lookahead, "use_mtp": arguments.mtp or None}
+    if arguments.lookahead == 0 and (arguments.draft or arguments.mtp):
+        note("--lookahead 0 turns drafts off, so --draft and --mtp have no effect")
     if arguments.draft is not None:
         trusted = arguments.trust_remote_code
         small = argparse.Namespace(model=arguments.draft, format=None, trust_remote_code=trusted)
@@ -97,7 +107,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--temperature", type=at_least(0, float), help="0 is greedy (default: the model's setting)"
     )
-    parser.add_argument("--top-p", type=at_least(0, float), help="turns sampling on")
+    parser.add_argument("--top-p", type=_probability, help="turns sampling on")
     parser.add_argument("--seed", type=at_least(0), help="makes sampling repeatable")
 
 
@@ -146,7 +156,8 @@ def load_model(arguments: argparse.Namespace) -> Any:
         is_gguf
         and not Path(source).is_file()
         and source.count("/") >= 2
-        and not source.startswith(("/", "."))
+        and not source.startswith(("/", ".", "~"))
+        and not os.path.isdir(os.path.dirname(source))
     ):
         owner, repository, options["gguf_file"] = source.split("/", 2)
         source = f"{owner}/{repository}"
@@ -158,7 +169,11 @@ def load_model(arguments: argparse.Namespace) -> Any:
         options |= {
             name: vars(arguments)[name] for name in ("calibration", "quality", "memory_budget")
         }
-        options["layer_formats"] = dict(arguments.layer_format or ())
+        # The last match wins, so a pattern that is repeated moves to the end.
+        formats = options["layer_formats"] = {}
+        for pattern, format in arguments.layer_format or ():
+            formats.pop(pattern, None)
+            formats[pattern] = format
         options["modules_to_not_convert"] = arguments.keep_float
     auto_class = auto.AutoModelForCausalLM if is_gguf else _auto_class(source)
     return auto_class.from_pretrained(

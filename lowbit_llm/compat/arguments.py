@@ -53,7 +53,9 @@ def loading_options(options: dict[str, Any]) -> dict[str, Any]:
         if options.pop(name, None):
             notice(f"{name} is not needed: {reason}.")
     if format := options.pop("embedding_qtype", None):
-        options["layer_formats"] = {"embed": our_format(format)} | options.get("layer_formats", {})
+        options["layer_formats"] = {"embed": our_format(format)} | (
+            options.get("layer_formats") or {}
+        )
     if options.pop("model_hub", "huggingface") != "huggingface":
         raise ValueError(
             "model_hub must be huggingface. Download the model with modelscope's "
@@ -71,8 +73,9 @@ def generate_options(options: dict[str, Any], draft_model: Any) -> dict[str, Any
     options = dict(options)
     if given := [name for name in _ADAPTIVE if options.pop(name, None) is not None]:
         notice(f"{', '.join(given)}: not needed, since draft lengths follow the measured gain.")
-    if (longest := options.pop("max_step_draft", None)) is not None:
-        options.setdefault("lookahead", longest)
+    longest = options.pop("max_step_draft", None)
+    if longest is not None and options.setdefault("lookahead", longest) != longest:
+        notice("max_step_draft is ignored: lookahead sets the longest draft.")
     if draft_model is not None:
         options.setdefault("assistant_model", draft_model)
     return options

@@ -4,12 +4,14 @@ import functools
 import importlib
 from typing import Any
 
-from transformers import AutoTokenizer
+import torch
 
 from .. import in_memory
 from ..checkpoints.foreign import stored_quantization
+from ..checkpoints.origin import hub_options
 from ..formats import FORMATS
 from ..nn.extend import extend
+from ..tokenizer import AutoTokenizer
 from .arguments import FLOAT_FORMATS, generate_options, loading_options, notice, our_format
 
 
@@ -17,6 +19,19 @@ class _TakesDraftArguments:
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         options = generate_options(kwargs, vars(self).get("draft_model"))
         return super().generate(*args, **options)  # type: ignore[misc]
+
+
+def _in_float(options: dict[str, Any], format: str) -> dict[str, Any]:
+    options, dtype = dict(options), FLOAT_FORMATS[format]
+    options.pop("load_in_4bit", None)
+    if (
+        options.get("optimize_model") is True
+    ):  # BigDL's default, and a float model has no use for it
+        del options["optimize_model"]
+    for name in ("dtype", "torch_dtype"):
+        if (given := options.pop(name, None)) not in (None, "auto", dtype, getattr(torch, dtype)):
+            notice(f"{name}={given} is ignored: load_in_low_bit asks for {dtype}.")
+    return options | {"dtype": dtype}
 
 
 class BigDLAuto:
@@ -30,9 +45,7 @@ class BigDLAuto:
             options.pop("load_in_low_bit", None),
         )
         if format in FLOAT_FORMATS:
-            for name in ("load_in_4bit", "optimize_model", "torch_dtype"):
-                options.pop(name, None)
-            options["dtype"] = FLOAT_FORMATS[format]
+            options = _in_float(options, format)
         else:
             format = options["load_in_low_bit"] = our_format(format)
         model = load(**options)
@@ -85,10 +98,16 @@ def load_with_tokenizer(
 ) -> tuple[Any, Any]:
     """For the wrappers of other frameworks: a saved model as it is, a float one in 4 bits."""
     options = {"device_map": device_map} | (options or {})
-    if not stored_quantization(name, **options):
+    if not (stored := stored_quantization(name, **options)):
         options.setdefault("load_in_4bit", True)
     auto = getattr(importlib.import_module("lowbit_llm.transformers"), auto_class)
+    where = hub_options(options)
+    if tokenizer_name not in (None, name):  # these two belong to the model's repository
+        where = {key: value for key, value in where.items() if key not in ("revision", "subfolder")}
     tokenizer = AutoTokenizer.from_pretrained(
-        tokenizer_name or name, trust_remote_code=options.get("trust_remote_code")
+        tokenizer_name or name, trust_remote_code=options.get("trust_remote_code"), **where
     )
+    format = options.get("load_in_low_bit")
+    if format not in FLOAT_FORMATS and (stored or format or options.get("load_in_4bit")):
+        options.setdefault("tokenizer", tokenizer)
     return auto.from_pretrained(name, **options), tokenizer

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from transformers import PreTrainedModel
 
 from lowbit_llm.checkpoints.foreign import stored_quantization
-from lowbit_llm.checkpoints.origin import Origin, hub_options
+from lowbit_llm.checkpoints.origin import Origin
 from lowbit_llm.checkpoints.plain_module import load_module
 from lowbit_llm.compat.loaders import optimize_model
 from lowbit_llm.model import equip
@@ -21,7 +21,9 @@ __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 
 
 def _build_from_config(cls: Any, name: Any, *args: Any, config: Any = None, **kwargs: Any) -> Any:
-    return cls(config or cls.config_class.from_pretrained(name, **hub_options(kwargs)), *args)
+    """As in `from_pretrained`, arguments such as `num_labels` change the config."""
+    options = {key: value for key, value in kwargs.items() if key not in ("dtype", "torch_dtype")}
+    return cls(config or cls.config_class.from_pretrained(name, **options), *args)
 
 
 @contextmanager

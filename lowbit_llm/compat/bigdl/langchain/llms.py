@@ -1,8 +1,11 @@
 """HuggingFacePipeline, with constructors that load in low bits."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import transformers
+from langchain_core.outputs import GenerationChunk
 from langchain_huggingface import HuggingFacePipeline
 
 from lowbit_llm.compat.loaders import load_with_tokenizer
@@ -10,6 +13,23 @@ from lowbit_llm.compat.loaders import load_with_tokenizer
 __all__ = ["TransformersLLM", "TransformersPipelineLLM"]
 
 _GENERATION_OPTIONS = vars(transformers.GenerationConfig()).keys()
+
+
+def _take_generation_options(options: dict[str, Any]) -> dict[str, Any]:
+    taken = {name: options.pop(name) for name in options.keys() & _GENERATION_OPTIONS}
+    if taken.get("temperature") == 0:
+        taken |= {"temperature": None, "do_sample": False}
+    return taken
+
+
+def _for_pipeline(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """BigDL's programs pass options of `generate` with a call, where the base class drops them."""
+    given = _take_generation_options(kwargs)
+    return kwargs | {"pipeline_kwargs": given | kwargs.get("pipeline_kwargs", {})}
+
+
+def _before_stop(text: str, stop: list[str]) -> str:
+    return text[: min((text.index(each) for each in stop if each in text), default=None)]
 
 
 class TransformersLLM(HuggingFacePipeline):
@@ -27,9 +47,7 @@ class TransformersLLM(HuggingFacePipeline):
     ) -> Any:
         """BigDL's programs put options of `generate` into `model_kwargs` too."""
         options = dict(model_kwargs or {})
-        generation = {name: options.pop(name) for name in options.keys() & _GENERATION_OPTIONS}
-        if generation.get("temperature") == 0:
-            generation |= {"temperature": None, "do_sample": False}
+        generation = _take_generation_options(options)
         model, tokenizer = load_with_tokenizer(model_id, tokenizer_id, device_map, options)
         generation |= {"return_full_text": False} | (pipeline_kwargs or {})
         pipeline = transformers.pipeline(task, model, tokenizer=tokenizer, **generation)
@@ -40,10 +58,28 @@ class TransformersLLM(HuggingFacePipeline):
     def _generate(
         self, prompts: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> Any:
-        """They also pass such options with each call, where the base class would drop them."""
-        given = {name: kwargs.pop(name) for name in kwargs.keys() & _GENERATION_OPTIONS}
-        kwargs["pipeline_kwargs"] = given | kwargs.get("pipeline_kwargs", {})
-        return super()._generate(prompts, stop, run_manager, **kwargs)
+        result = super()._generate(prompts, None, run_manager, **_for_pipeline(kwargs))
+        for [generation] in result.generations:
+            generation.text = _before_stop(generation.text, stop or [])
+        return result
+
+    def _stream(
+        self, prompt: str, stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> Iterator[GenerationChunk]:
+        # The base class stops only at strings that are one token, and sends those too.
+        vocabulary = self.pipeline.tokenizer.get_vocab() if stop else {}
+        tokens = [each for each in stop or [] if each in vocabulary]
+        chunks = super()._stream(prompt, tokens, None, **_for_pipeline(kwargs))
+        text, sent, held = "", 0, max(map(len, stop or [" "])) - 1
+        # The last characters wait, since they may begin a stop string.
+        for chunk in chain(chunks, [None]):
+            text += chunk.text if chunk else ""
+            end = min(len(_before_stop(text, stop or [])), len(text) - (held if chunk else 0))
+            if end > sent:
+                piece, sent = GenerationChunk(text=text[sent:end]), end
+                if run_manager:
+                    run_manager.on_llm_new_token(piece.text, chunk=piece)
+                yield piece
 
 
 class TransformersPipelineLLM(TransformersLLM):

@@ -1,0 +1,37 @@
+"""Text on the standard input."""
+
+import errno
+import select
+import sys
+
+from ..quantize.texts import require_utf8
+from .terminal import note
+
+_PATIENCE_SECONDS = 3.0
+_MOST_CHARACTERS = 4_000_000
+
+
+def _stays_silent() -> bool:
+    """A program that starts this one may leave it a pipe that it neither writes to nor closes."""
+    try:
+        return not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]
+    except OSError:  # text in memory, or a pipe on Windows
+        return False
+
+
+def read_piped(wait: bool) -> str:
+    """Empty for a terminal. Unless `wait`, also for a pipe that stays silent."""
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return ""
+    if not wait and _stays_silent():
+        note("nothing has come from the pipe, so it is not read. To wait for it, give no prompt")
+        return ""
+    try:
+        text = sys.stdin.read(_MOST_CHARACTERS + 1)
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves an input that cannot be read
+            raise
+        return ""
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(f"The piped text is over {_MOST_CHARACTERS:,} characters. Send less.")
+    return require_utf8(text, "The piped text").rstrip("\n")
