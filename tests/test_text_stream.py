@@ -1,4 +1,8 @@
+import tracemalloc
+
 import pytest
+import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,8 +13,21 @@ PIECES = ["你好", "龘", "👩‍👩‍👧", " ", "  ", "\n", "word", " .", 
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=40).map("".join)
 
 
-@pytest.fixture(scope="module", params=["bytes", "merged bytes", "sentencepiece"])
+def byte_fallback_tokenizer():
+    """Decodes as Llama 2's does: a run of bytes is whole or blank, and the first space goes."""
+    pieces = ["</s>", "▁", "▁word", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+@pytest.fixture(scope="module", params=["bytes", "merged bytes", "byte fallback", "sentencepiece"])
 def any_tokenizer(request):
+    if request.param == "byte fallback":
+        return byte_fallback_tokenizer()
     if request.param == "sentencepiece":
         return ChatGLMTokenizer(request.getfixturevalue("shared_data") / "chatglm/tokenizer.model")
     return request.getfixturevalue("tokenizer" if request.param == "bytes" else "smol_tokenizer")
@@ -57,14 +74,39 @@ def test_a_character_cut_short_is_dropped(tokenizer):
     assert stream.visible() == stream.final() == "a"
 
 
-def test_the_cost_of_a_token_does_not_grow(tokenizer):
-    lengths = []
+@pytest.mark.parametrize("kind", ["words", "rare", "spaces", "lines", "silent", "undecodable"])
+def test_the_cost_of_a_token_does_not_grow(any_tokenizer, kind):
+    def encode(text):
+        return any_tokenizer.encode(text, add_special_tokens=False)
 
     def decode(ids):
         lengths.append(len(ids))
-        return tokenizer.decode(ids)
+        return any_tokenizer.decode(ids, skip_special_tokens=True)
 
-    stream = TextStream(decode)
-    for token in tokenizer.encode("你好 👋 world " * 100):
+    middle = {
+        "words": encode("你好 👋 word " * 30),
+        "rare": encode("龘" * 100),
+        "spaces": encode(" ")[-1:] * 300,
+        "lines": encode("\n")[-1:] * 300,
+        "silent": [any_tokenizer.eos_token_id] * 300,
+        "undecodable": encode("龘")[-1:] * 300,
+    }[kind]
+    lengths, stream, ids = [], TextStream(decode), [*encode("a word"), *middle, *encode(" word")]
+    for token in ids:
         stream.push(token)
-    assert max(lengths) < 64
+    assert max(lengths) <= 96 and stream.visible() == stream.final() == decode(ids)
+
+
+def test_long_stop_strings_cost_no_more_memory_than_themselves(tokenizer):
+    stops = ["ab" * 2000, *(f"stop {number}." for number in range(100))]
+    tracemalloc.start()
+    stream = TextStream(tokenizer.decode, stops)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000
+    for token in tokenizer.encode("x" + "ab" * 50):
+        stream.push(token)
+    assert stream.visible() == "x" and not stream.has_stopped
+    for token in tokenizer.encode("stop 42."):
+        stream.push(token)
+    assert stream.has_stopped and stream.final() == "x" + "ab" * 50
