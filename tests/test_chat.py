@@ -1,6 +1,9 @@
 """The Chat object, and chats on disk."""
 
+import copy
 import json
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from tiny import byte_tokenizer, low_bit_model
 
 import lowbit_llm
 from lowbit_llm import Chat
-from lowbit_llm.chat import notebook
+from lowbit_llm.chat import notebook, storage
 from lowbit_llm.kernels.library import supported_isas
 
 PLAIN = {"max_new_tokens": 6, "suppress_tokens": list(range(94, 264))}
@@ -151,30 +154,199 @@ def test_another_model_gets_only_the_history(chat, tokenizer, tmp_path):
     )
 
 
-def test_damaged_and_newer_files_are_named(chat, model, tokenizer, tmp_path):
+@pytest.fixture
+def saved(chat, tmp_path):
     chat.send("one")
     chat.save(tmp_path / "chat")
-    tensors = load_file(tmp_path / "chat")
-    [(key, record)] = safe_open(tmp_path / "chat", "pt").metadata().items()
-    (tmp_path / "cut").write_bytes((tmp_path / "chat").read_bytes()[:-1])
-    save_file(
-        tensors | {"0.page.0": torch.zeros(9, dtype=torch.int8)}, tmp_path / "short", {key: record}
-    )
-    save_file(tensors, tmp_path / "newer", {key: json.dumps({"version": 2})})
-    for name, message in (
-        ("cut", "is damaged"),
-        ("short", "is damaged"),
-        ("newer", "has chat format version 2. Upgrade"),
-    ):
-        with pytest.raises(ValueError, match=f"{name} {message}"):
-            Chat.load(tmp_path / name, model, tokenizer)
+    return tmp_path / "chat"
 
 
-def test_version_1_opens(tokenizer):
+def with_tensors(change):
+    def damage(path):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(tensors | change(tensors), path, safe_open(path, "pt").metadata())
+
+    return damage
+
+
+def with_bytes(change):
+    return lambda path: path.write_bytes(change(path.read_bytes()))
+
+
+CACHE_DAMAGE = {
+    "a bit": with_bytes(lambda data: data[:-999] + bytes([data[-999] ^ 1]) + data[-998:]),
+    "cut in the tensors": with_bytes(lambda data: data[:-1]),
+    "cut in their table": with_bytes(lambda data: data[: data.index(b"data_offsets")]),
+    "the header's length": with_bytes(lambda data: b"\xff" * 8 + data[8:]),
+    "the layout": with_bytes(
+        lambda data: data.replace(b'boundary\\": false', b'boundary\\": true ')
+    ),
+    "token ids": with_tensors(lambda old: {"token_ids": old["token_ids"].flip(0)}),
+    "a short page": with_tensors(lambda old: {"0.page.0": old["0.page.0"][:9]}),
+    "another tensor": with_tensors(lambda _: {"state": torch.ones(1)}),
+}
+
+
+@pytest.mark.parametrize("damage", CACHE_DAMAGE)
+def test_a_damaged_cache_is_dropped(chat, saved, model, tokenizer, damage):
+    CACHE_DAMAGE[damage](saved)
+    with pytest.warns(UserWarning, match="cache in .*chat is damaged"):
+        resumed = Chat.load(saved, model, tokenizer)
+    assert resumed.history == chat.history and resumed.send("two") == chat.send("two")
+    assert resumed.stats[-1].reused_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.replace(b"brief", b"grief"),
+        lambda data: data.replace(b'tokens\\": 6', b'tokens\\": 7'),
+        lambda data: data.replace(b'version\\": 2', b'version\\": 1'),
+        lambda data: data[:100],
+        lambda data: b"",
+    ],
+)
+def test_damaged_history_or_settings_are_refused(saved, model, tokenizer, change):
+    with_bytes(change)(saved)
+    for history_only in (False, True):
+        with pytest.raises(ValueError, match="chat is damaged"):
+            Chat.load(saved, model, tokenizer, history_only=history_only)
+
+
+def test_a_newer_file_is_named(model, tokenizer, tmp_path):
+    save_file({}, tmp_path / "newer", {"lowbit_llm.chat": json.dumps({"version": 99})})
+    with pytest.raises(ValueError, match="newer has chat format version 99. Upgrade"):
+        Chat.load(tmp_path / "newer", model, tokenizer)
+
+
+def test_a_loaded_chat_is_free_of_its_file(chat, saved, model, tokenizer):
+    resumed = Chat.load(saved, model, tokenizer)
+    with saved.open("rb+") as file:
+        file.write(bytes(saved.stat().st_size))
+    assert torch.equal(resumed._cache.layers[1].keys, chat._cache.layers[1].keys)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_opens(tokenizer, monkeypatch, version):
+    """The kernels are made to match: even then, a cache without a checksum is not used."""
     model = lowbit_llm.AutoModelForCausalLM.load_low_bit(FIXTURES / "checkpoint-v1")
-    chat = Chat.load(FIXTURES / "chat-v1.safetensors", model, tokenizer)
+    path = FIXTURES / f"chat-v{version}.safetensors"
+    kernels = json.loads(safe_open(path, "pt").metadata()["lowbit_llm.chat"])["fingerprint"][
+        "kernels"
+    ]
+    identity = storage.fingerprint(model)._replace(kernels=kernels)
+    monkeypatch.setattr(storage, "fingerprint", lambda _: identity)
+    chat = Chat.load(path, model, tokenizer)
     assert [message["content"] for message in chat.history[:2]] == ["Be brief.", "你好 👋"]
+    assert bool(chat._cache.token_ids) == (version > 1)
     assert cold_reply(chat, "more") == chat.send("more")
+
+
+def swap_mlps(model):
+    first, second = model.model.layers
+    first.mlp, second.mlp = second.mlp, first.mlp
+
+
+def swap_two_values(model):
+    values = model.model.layers[0].input_layernorm.weight.detach().numpy()
+    values[[0, 2]] = values[[2, 0]]
+
+
+def flip_a_packed_bit(model):
+    model.model.layers[0].self_attn.v_proj._parameters["weight"].data[64, 3] ^= 1
+
+
+EDITS = {
+    "data": lambda model: model.model.layers[0].input_layernorm.weight.data.mul_(2),
+    "numpy": swap_two_values,
+    "packed": flip_a_packed_bit,
+    "modules": swap_mlps,
+    "activation": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
+    "buffer": lambda model: model.model.rotary_emb.inv_freq.data.mul_(2),
+    "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "attention": lambda model: model.set_attn_implementation("eager"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_after_an_edit_of_the_model_the_history_is_read_again(model, tokenizer, edit):
+    chat = Chat(copy.deepcopy(model), tokenizer, **PLAIN)
+    chat.send("one")
+    EDITS[edit](chat._model)
+    assert cold_reply(chat, "two") == chat.send("two")
+    assert chat.stats[-1].reused_tokens == 0 and chat.stats[-1].reuse_note
+    chat.send("three")
+    assert chat.stats[-1].reused_tokens > 20
+
+
+def test_nothing_is_reused_that_a_hook_may_have_changed(chat, model):
+    strength = [1.0]
+    with model.model.layers[0].register_forward_hook(lambda _, __, out: out * strength[0]):
+        chat.send("one")
+        strength[0] = -3.0
+        assert cold_reply(chat, "two") == chat.send("two")
+    assert cold_reply(chat, "three") == chat.send("three")
+    assert all(each.reused_tokens == 0 and "hook" in each.reuse_note for each in chat.stats[1:])
+
+
+def test_a_chat_saved_after_an_edit_belongs_to_the_edited_model(model, tokenizer, tmp_path):
+    chat = Chat(copy.deepcopy(model), tokenizer, **PLAIN)
+    chat.send("one")
+    EDITS["data"](chat._model)
+    chat.save(tmp_path / "chat")
+    assert Chat.load(tmp_path / "chat", chat._model, tokenizer).send("two") == chat.send("two")
+
+
+def test_dropping_many_turns_tokenizes_the_history_a_few_times(model, tokenizer, monkeypatch):
+    history = [(f"question {number}", "reply") for number in range(300)]
+    chat = Chat(model, tokenizer, history=history, when_full="drop", max_length=200, **PLAIN)
+    counts, encode = [], chat._dialect.prompt_ids
+    monkeypatch.setattr(
+        chat._dialect, "prompt_ids", lambda *given: counts.append(len(given[0])) or encode(*given)
+    )
+    chat.send("Hi")
+    assert sum(counts) < 3 * 600
+    # Three quarters of the room are 145 tokens: 9 for the question, and 25 for each older turn.
+    assert chat.stats[-1].prompt_tokens == 9 + 5 * 25
+
+
+@pytest.fixture
+def page(monkeypatch):
+    """A notebook's shell, which keeps what is displayed."""
+    shell = types.SimpleNamespace(kernel=None, execution_count=1, updates=[])
+    shell.displayhook = types.SimpleNamespace(is_active=True)
+    handle = types.SimpleNamespace(update=lambda data, raw: shell.updates.append(data))
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    display = types.SimpleNamespace(display=lambda *_, **__: handle)
+    monkeypatch.setitem(sys.modules, "IPython.display", display)
+    return shell
+
+
+def test_a_reply_is_silent_only_as_the_result_of_its_own_cell(chat, page):
+    reply = chat.send("one")
+    assert page.updates[-1]["text/plain"] == reply and callable(reply._ipython_display_)
+    assert type(copy.deepcopy(reply)) is str
+    page.displayhook.is_active = False
+    assert reply._ipython_display_ is None
+    page.displayhook.is_active, page.execution_count = True, 2
+    assert reply._ipython_display_ is None
+
+
+def test_a_long_reply_is_rendered_less_often(page, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+    def render(text):
+        clock.now += len(text) * 1e-4
+        return text
+
+    monkeypatch.setattr(notebook, "time", clock)
+    monkeypatch.setattr(notebook, "render", render)
+    view = notebook.NotebookView()
+    for length in range(5000):
+        clock.now += 0.02
+        view.show_reply("a" * length)
+    assert len(page.updates) > 10 and sum(len(each["text/plain"]) for each in page.updates) < 60_000
 
 
 def test_a_models_markup_stays_text_in_a_notebook():

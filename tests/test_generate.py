@@ -9,6 +9,7 @@ import torch
 import transformers
 from tiny import low_bit_model, random_ids
 
+import lowbit_llm
 from lowbit_llm.generation import generate, sampling
 
 IDS = random_ids(3, 30)
@@ -95,6 +96,17 @@ def test_cache_on_off_passed_and_speculative_agree(model):
     cache, mask = model(ids[:, :43]).past_key_values, torch.ones_like(ids)
     rest = model.generate(ids[:, 43:], **options, past_key_values=cache, attention_mask=mask)
     assert torch.equal(rest, expected[:, 43:])
+
+
+def test_use_cache_false_of_a_checkpoint_does_not_stop_caching(tokenizer):
+    model = low_bit_model(use_cache=False)
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True}
+    assert model.generate(IDS, **options).past_key_values.get_seq_length() == IDS.shape[1] + 1
+    assert model.generate(IDS, **options, use_cache=False).past_key_values is None
+    chat = lowbit_llm.Chat(model, tokenizer, max_new_tokens=2)
+    chat.send("one"), chat.send("two"), chat.send("three", use_cache=False)
+    assert [stats.reused_tokens > 0 for stats in chat.stats] == [False, True, False]
+    assert lowbit_llm.generate_many(model, tokenizer, ["a"], max_new_tokens=1)[0].token_ids
 
 
 @pytest.mark.parametrize("top_p", [0.0, 0.3, 0.8, 0.999])

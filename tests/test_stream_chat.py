@@ -12,6 +12,7 @@ from tiny import QUESTIONS, TEMPLATE, byte_tokenizer, converse, float_model, low
 
 import lowbit_llm
 from lowbit_llm.kernels import layers, token_pass
+from lowbit_llm.nn.cache_argument import cache_argument_of
 
 # Printable bytes only, so that a reply's text gives its tokens back.
 PLAIN = {"max_new_tokens": 6, "suppress_tokens": list(range(94, 264))}
@@ -184,6 +185,25 @@ def test_other_kinds_of_model_reuse_what_they_can_and_say_so(tmp_path, family, f
     assert cache.reused_tokens > 40 if can_go_back else "cannot go back" in cache.reuse_note
 
 
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_models_with_other_names_for_their_cache_follow_generate(tmp_path, tokenizer, family):
+    float_model(family, hidden_size=32).save_pretrained(tmp_path)
+    model = lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert ask(model, "hi")[0] == ask(model, "hi", use_cache=False)[0]
+
+
+def test_the_cache_is_passed_by_the_name_that_a_forward_knows():
+    assert cache_argument_of(lambda self, cache_params=None, **kwargs: None) == "cache_params"
+
+
+def test_a_model_that_ignores_its_cache_is_refused():
+    model = float_model("openai-gpt", hidden_size=32, max_position_embeddings=64)
+    chat = lowbit_llm.Chat(model, byte_tokenizer(), **PLAIN)
+    with pytest.raises(ValueError, match="did not fill the cache.*use_cache=False"):
+        chat.send("hi")
+    assert len(chat.send("hi", use_cache=False)) == 6
+
+
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 @pytest.mark.parametrize("second", ["crossed by the question", "two!"])
 def test_no_prefix_is_reused_across_a_rope_boundary(kind, second):
@@ -202,6 +222,7 @@ def test_no_prefix_is_reused_across_a_rope_boundary(kind, second):
     cold, cold_caches = converse(model, byte_tokenizer(), questions, False, **PLAIN)
     assert shown == cold and torch.equal(caches[-1].layers[1].keys, cold_caches[-1].layers[1].keys)
     assert second == "two!" or "rotary embedding changes" in caches[1].reuse_note
+    assert kind == "dynamic" or all(cache.reused_tokens for cache in caches[2:])
 
 
 def test_a_stop_string_never_shows_even_in_part(tokenizer):

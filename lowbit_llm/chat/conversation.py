@@ -1,16 +1,18 @@
 """Chat: a conversation that holds its own history and cache."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from .dialect import dialect_of
-from .history import Message, new_message, to_messages
+from .history import Message, new_message, to_messages, with_plain_text
 from .notebook import NotebookView, ShownText, Stopped, in_notebook
 from .options import split_options, token_limit
 from .prefix_cache import ChatCache
 from .storage import load_chat, save_chat
+from .text_stream import shared_length
 from .token_stream import PrefillProgress
 from .turn import Reply, Turn, TurnStats
 
@@ -78,7 +80,7 @@ class Chat:
         """
         shown = ""
         for reply in self._run([*to_messages(self.history), new_message(text, role)], options):
-            if piece := reply[len(os.path.commonprefix([shown, reply])) :]:
+            if piece := reply[shared_length(shown, reply) :]:
                 shown = reply
                 yield piece
 
@@ -98,7 +100,7 @@ class Chat:
         if not starts:
             raise ValueError("There is no turn to undo.")
         self.history, self._running = messages[: starts[-1]], None
-        return str(messages[starts[-1]]["content"])
+        return str(with_plain_text(messages[starts[-1]])["content"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes history, options and cache to one file, atomically."""
@@ -120,6 +122,7 @@ class Chat:
     ) -> "Chat":
         """Resumes a saved chat. Another model is refused, unless `history_only` is set.
 
+        A damaged history is refused too. A damaged cache is dropped with a warning.
         `options`, and `when_full`, override the saved ones.
         """
         state, cache = load_chat(Path(path), model, history_only)
@@ -138,23 +141,28 @@ class Chat:
         def length(candidate: list[Message]) -> int:
             return len(self._dialect.prompt_ids(candidate, for_template))
 
-        if length(messages) <= room:
+        def kept_from(start: int) -> list[Message]:
+            older = [each for each in messages[:start] if each["role"] == "system"]
+            return older + messages[start:]
+
+        starts = _turn_starts(messages)[1:]
+        if not starts or length(messages) <= room:
             return messages
         # Dropping a turn means reading all the others again, so a quarter of the room is freed.
-        kept = messages
-        for start in _turn_starts(messages)[1:]:
-            kept = [each for each in messages[:start] if each["role"] == "system"] + messages[
-                start:
-            ]
-            if length(kept) <= room * 3 // 4:
-                break
-        return kept
+        # The last turn stays even if it is longer.
+        first = bisect_left(
+            starts[:-1], True, key=lambda start: length(kept_from(start)) <= room * 3 // 4
+        )
+        return kept_from(starts[first])
 
     def _run(
         self, messages: list[Message], options: dict[str, Any], view: NotebookView | None = None
     ) -> Iterator[str]:
         """Yields the text so far. The history is complete at every yield."""
-        options = {**self._dialect.default_options, **self._options, **options}
+        options = {**self._options, **options}
+        for name, default in self._dialect.default_options.items():
+            if getattr(options.get("generation_config"), name, None) is None:
+                options.setdefault(name, default)
         listeners = [options.pop("on_progress", None), view.show_progress if view else None]
 
         def on_progress(progress: PrefillProgress) -> None:
@@ -163,7 +171,9 @@ class Chat:
 
         if self._when_full == "drop":
             messages = self._without_oldest_turns(messages, options)
-        turn = Turn(self._model, self._dialect, messages, self._cache, options, on_progress)
+        turn = Turn(
+            self._model, self._dialect, messages, self._cache, options, on_progress, owns_cache=True
+        )
         self._running, self._cache = turn, turn.cache
         self.stats.append(turn.stats)
         for reply in turn:

@@ -1,11 +1,48 @@
 """How a model's conversations are written as tokens, and how its replies are read."""
 
-import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
 
-from .history import Message
+from .history import Message, is_empty, require_text
+from .template import Template
+
+# Every format shows the first two, and most have no need to link a result to its call.
+_UNCHECKED = {
+    ("user", "content"),
+    ("assistant", "content"),
+    ("tool", "tool_call_id"),
+    ("tool", "name"),
+}
+_MOST_CHECKS = 16
+
+
+def _dropped_fields(
+    messages: list[Message], prompt_of: Callable[[list[Message]], object]
+) -> list[tuple[str, str]]:
+    """Each (role, key) without which the prompt is the same."""
+    given = {
+        (message["role"], key)
+        for message in messages
+        for key, value in message.items()
+        if key != "role" and not is_empty(value)
+    }
+    fields = sorted(given - _UNCHECKED, key=str)
+    whole, dropped = prompt_of(messages) if fields else None, []
+    # Each check writes the whole prompt, so very many fields are checked in groups.
+    for first in range(min(len(fields), _MOST_CHECKS)):
+        group = set(fields[first::_MOST_CHECKS])
+        without = [
+            {"content": ""} | {k: v for k, v in each.items() if (each["role"], k) not in group}
+            for each in messages
+        ]
+        with suppress(TemplateError, TypeError, ValueError):  # the format needs it, then
+            if prompt_of(without) == whole:
+                dropped += group
+    return dropped
 
 
 class Dialect:
@@ -19,31 +56,63 @@ class Dialect:
         if not callable(getattr(tokenizer, "decode", None)):
             raise TypeError(f"Expected a tokenizer, not {type(tokenizer).__name__}.")
         self.tokenizer = tokenizer
+        self._end_of_turn: dict[str | None, int | None] = {}  # by the template that was passed
 
     def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         """`arguments` are the options that are not for `generate`."""
-        template = arguments.get("chat_template") or self.tokenizer.chat_template
-        if not template:
+        require_text(messages)
+        messages = self._in_own_form(messages, arguments)
+        ids = self._encode(messages, arguments)
+        for role, key in _dropped_fields(messages, lambda each: self._prompt(each, arguments)):
+            warnings.warn(
+                f"This model's chat format leaves out {key!r} of the messages with the role "
+                f"{role!r}. If the model should see it, put it into a user's message.",
+                stacklevel=2,
+            )
+        return ids
+
+    def _prompt(self, messages: list[Message], arguments: dict[str, Any]) -> object:
+        """The prompt in its cheapest form, for comparing."""
+        return Template(self.tokenizer, arguments).render(messages, add_generation_prompt=True)
+
+    def _in_own_form(self, messages: list[Message], arguments: dict[str, Any]) -> list[Message]:
+        return Template(self.tokenizer, arguments).in_its_form(messages)
+
+    def _encode(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+        if not (arguments.get("chat_template") or self.tokenizer.chat_template):
             raise ValueError(
                 "This tokenizer has no chat template. Use the model's instruction-tuned version, "
                 "or pass a Jinja template as chat_template=."
             )
-        for name in arguments.keys() - {"chat_template"}:
-            if not re.search(rf"\b{re.escape(name)}\b", str(template)):
-                raise TypeError(
-                    f"{name} is neither a generation option nor used by this model's chat template."
-                )
         try:
+            if unused := Template(self.tokenizer, arguments).unused_arguments():
+                raise TypeError(
+                    f"{min(unused)} is neither a generation option nor used by this model's chat "
+                    "template."
+                )
             encoded = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True, **arguments
+                messages,
+                add_generation_prompt=True,
+                return_dict=True,
+                tokenizer_kwargs={"verbose": False},  # the length is checked against the window
+                **arguments,
             )
         except TemplateError as error:
             raise ValueError(f"The model's chat template refused this history: {error}") from None
         return list(encoded["input_ids"])
 
-    def stop_ids(self) -> list[int]:
-        """Tokens that end a reply, besides those of the model's generation config."""
+    def text_stop_ids(self) -> list[int]:
+        """Tokens that end any text, besides those of the model's generation config."""
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+
+    def stop_ids(self, arguments: dict[str, Any] | None = None) -> list[int]:
+        """Those, and the token with which the template ends a turn. Many configs forget it."""
+        arguments = arguments or {}
+        source = arguments.get("chat_template")
+        if source not in self._end_of_turn:
+            self._end_of_turn[source] = Template(self.tokenizer, arguments).end_of_turn()
+        ids = [*self.text_stop_ids(), self._end_of_turn[source]]
+        return [number for number in dict.fromkeys(ids) if number is not None]
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))

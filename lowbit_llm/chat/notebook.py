@@ -3,11 +3,14 @@
 import html
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .token_stream import PrefillProgress
 
 _SECONDS_BETWEEN_UPDATES = 0.1
+# An update renders the whole reply, so a long one waits this many times as long as that took.
+_PAUSE_PER_RENDERING = 20
 
 
 def in_notebook() -> bool:
@@ -23,10 +26,21 @@ def render(markdown: str) -> str:
 
 
 class ShownText(str):
-    """A reply that is on the page already, so the cell does not print it again."""
+    """A reply that is on the page already, so the cell that asked does not print it again."""
 
-    def _ipython_display_(self) -> None:
-        """Defining this takes the place of IPython's own output."""
+    def __init__(self, text: str) -> None:
+        self._shell = sys.modules["IPython"].get_ipython()
+        self._cell = self._shell.execution_count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    @property
+    def _ipython_display_(self) -> Callable[[], None] | None:
+        """A function takes the place of IPython's own output. `display(reply)` still shows it."""
+        is_cells_result = getattr(self._shell.displayhook, "is_active", True)
+        is_shown = is_cells_result and self._shell.execution_count == self._cell
+        return (lambda: None) if is_shown else None
 
 
 class Stopped(KeyboardInterrupt):
@@ -41,11 +55,10 @@ class NotebookView:
         from IPython.display import display
 
         self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
-        self._updated = 0.0
+        self._next_update = 0.0
 
     def _show(self, markup: str, text: str) -> None:
         self._handle.update({"text/html": markup, "text/plain": text}, raw=True)
-        self._updated = time.monotonic()
 
     def show_progress(self, progress: PrefillProgress) -> None:
         if progress.is_long:
@@ -54,8 +67,10 @@ class NotebookView:
             )
 
     def show_reply(self, text: str) -> None:
-        if time.monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES:
+        if (start := time.monotonic()) >= self._next_update:
             self._show(render(text), text)
+            pause = (time.monotonic() - start) * _PAUSE_PER_RENDERING
+            self._next_update = start + max(pause, _SECONDS_BETWEEN_UPDATES)
 
     def finish(self, text: str, footer: str) -> None:
         self._show(f"{render(text)}<small><em>{html.escape(footer)}</em></small>", text)

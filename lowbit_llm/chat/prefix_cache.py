@@ -54,7 +54,11 @@ def check_same_model(theirs: Fingerprint, ours: Fingerprint, remedy: str) -> Non
 def _why_unusable(
     old: ChatCache, new: ChatCache, model: Any, matched: int, total: int
 ) -> str | None:
-    if old.fingerprint.kernels != new.fingerprint.kernels:
+    if old.fingerprint.hooks != new.fingerprint.hooks:
+        return "a hook or a custom forward may have changed what the model computes"
+    if old.fingerprint[:2] != new.fingerprint[:2]:
+        return "the model's weights or adapter have changed"
+    if old.fingerprint != new.fingerprint:
         return "the cache was computed by other kernels or settings"
     boundary, keeps_changing = rope_boundary(model.config)
     beyond = total > boundary
@@ -70,9 +74,16 @@ def _why_unusable(
 
 
 def cache_for_prompt(
-    model: Any, prompt: list[int], old: object, identity: Fingerprint | None = None
+    model: Any,
+    prompt: list[int],
+    old: object,
+    identity: Fingerprint | None = None,
+    is_own: bool = False,
 ) -> ChatCache:
-    """A cache with the longest usable prefix of `prompt` that `old` has. `old` stays valid."""
+    """A cache with the longest usable prefix of `prompt` that `old` has. `old` stays valid.
+
+    A cache of other weights is the caller's mistake, unless it `is_own`: then they were edited.
+    """
     cache = ChatCache(model, identity or fingerprint(model))
     if old is not None:
         remedy = "Pass past_key_values=None: the history is enough."
@@ -81,7 +92,8 @@ def cache_for_prompt(
                 f"past_key_values is a {type(old).__name__}, which does not know its tokens. It "
                 f"must be a cache that stream_chat returned. {remedy}"
             )
-        check_same_model(old.fingerprint, cache.fingerprint, remedy)
+        if not is_own:
+            check_same_model(old.fingerprint, cache.fingerprint, remedy)
         # The last token is always run, for its logits.
         matched = common_length(old.token_ids, prompt[:-1])
         note = _why_unusable(old, cache, model, matched, len(prompt))

@@ -2,26 +2,46 @@
 
 import json
 import os
+import re
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from ..kernels.pages import Pages, PageShape
 from ..kernels.structs import PAGE_TOKENS
 from ..nn.cache import PagedLayer, PagedOnFirstUse, holds_every_token
 from ..nn.kv_store import KVStore
-from .fingerprint import Fingerprint, fingerprint
+from .fingerprint import Fingerprint, checksums, digest, fingerprint
+from .history import to_messages
 from .prefix_cache import ChatCache, check_same_model
 
-VERSION = 1
+VERSION = 2
 _KEY = "lowbit_llm.chat"
+_STATE = ("history", "options", "when_full")
+_LONGEST_HEADER = 100_000_000  # safetensors' limit
+_DAMAGE = SafetensorError, AttributeError, KeyError, TypeError, ValueError, RecursionError
+
+Tensors = dict[str, torch.Tensor]
 
 
-def _cache_tensors(cache: ChatCache) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def _record_checksum(record: dict[str, Any]) -> str:
+    return digest(json.dumps([record[key] for key in ("version", *_STATE, "fingerprint")]))
+
+
+def _cache_checksum(layout: dict[str, Any], tensors: Tensors) -> str:
+    """Covers the layout, and the name, type, shape and bytes of every tensor in the file."""
+    names = sorted(tensors)
+    kinds = [(name, tensors[name].dtype, tuple(tensors[name].shape)) for name in names]
+    return digest([layout, kinds, checksums(tensors[name].cpu() for name in names)])
+
+
+def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
+    """Its layout, which is JSON, and its tensors. `_restored_cache` is the inverse."""
     tokens = len(cache.token_ids)
     tensors, shapes = {"token_ids": torch.tensor(cache.token_ids)}, {}
     for index, layer in enumerate(cache.layers):
@@ -36,18 +56,41 @@ def _cache_tensors(cache: ChatCache) -> tuple[dict[str, torch.Tensor], dict[str,
             for field in shape.fields(pages[-1]):
                 field[:, :, (tokens - 1) % PAGE_TOKENS + 1 :] = 0
             tensors |= {f"{index}.page.{number}": page for number, page in enumerate(pages)}
-    return tensors, shapes
+    return {"page_shapes": shapes, "past_rope_boundary": cache.past_rope_boundary}, tensors
+
+
+def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) -> ChatCache:
+    token_ids = tensors["token_ids"].tolist()
+    for index, layer in enumerate(cache.layers):
+        if str(index) in layout["page_shapes"]:
+            shape = PageShape(*layout["page_shapes"][str(index)])
+            if isinstance(layer, PagedOnFirstUse):
+                layer = cache.layers[index] = PagedLayer(KVStore(shape), 0)
+            numbers = range(-(-len(token_ids) // PAGE_TOKENS))
+            pages = [tensors[f"{index}.page.{number}"] for number in numbers]
+            layer.store.rows = [Pages(layer.store.shape, pages)]
+        if isinstance(layer, PagedLayer):
+            layer.slots = len(token_ids)
+        else:
+            layer.update(tensors[f"{index}.keys"], tensors[f"{index}.values"])
+    cache.token_ids, cache.past_rope_boundary = token_ids, layout["past_rope_boundary"]
+    return cache
 
 
 def save_chat(path: Path, state: dict[str, Any], model: Any, cache: ChatCache | None) -> None:
-    record = {"version": VERSION, **state, "fingerprint": fingerprint(model)._asdict()}
-    tensors: dict[str, torch.Tensor] = {}
-    if cache is not None and cache.token_ids and holds_every_token(cache):
-        tensors, record["page_shapes"] = _cache_tensors(cache)
-        record["fingerprint"] = cache.fingerprint._asdict()
-        record["past_rope_boundary"] = cache.past_rope_boundary
+    identity = fingerprint(model)
+    record = {"version": VERSION, **state, "fingerprint": identity._asdict(), "cache": None}
+    tensors: Tensors = {}
+    if (
+        cache is not None
+        and cache.fingerprint == identity
+        and cache.token_ids
+        and holds_every_token(cache)
+    ):
+        layout, tensors = _stored_cache(cache)
+        record["cache"] = {"layout": layout, "checksum": _cache_checksum(layout, tensors)}
     try:
-        metadata = {_KEY: json.dumps(record)}
+        metadata = {_KEY: json.dumps(record | {"checksum": _record_checksum(record)})}
     except TypeError as error:
         raise TypeError(
             f"The chat's history and options must be JSON to be saved ({error}). Pass objects "
@@ -68,58 +111,69 @@ def save_chat(path: Path, state: dict[str, Any], model: Any, cache: ChatCache | 
         ) from error
 
 
-def _restore_cache(file: Any, record: dict[str, Any], cache: ChatCache) -> None:
-    token_ids = file.get_tensor("token_ids").tolist()
-    for index, layer in enumerate(cache.layers):
-        if str(index) in record["page_shapes"]:
-            shape = PageShape(*record["page_shapes"][str(index)])
-            if isinstance(layer, PagedOnFirstUse):
-                layer = cache.layers[index] = PagedLayer(KVStore(shape), 0)
-            numbers = range(-(-len(token_ids) // PAGE_TOKENS))
-            pages = [file.get_tensor(f"{index}.page.{number}") for number in numbers]
-            layer.store.rows = [Pages(layer.store.shape, pages)]
-        if isinstance(layer, PagedLayer):
-            layer.slots = len(token_ids)
-        else:
-            layer.update(file.get_tensor(f"{index}.keys"), file.get_tensor(f"{index}.values"))
-    cache.token_ids, cache.past_rope_boundary = token_ids, record["past_rope_boundary"]
+def _read_record(path: Path) -> dict[str, Any]:
+    """safetensors refuses a file that is damaged anywhere, so the record is found without it."""
+    with path.open("rb") as file:
+        length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        header = file.read(length).decode(errors="replace")
+    key = re.search(rf'"{re.escape(_KEY)}"\s*:\s*', header)
+    if key is None:
+        raise ValueError("it has no record of a chat")
+    record: dict[str, Any] = json.loads(json.JSONDecoder().raw_decode(header, key.end())[0])
+    if type(record["version"]) is not int or record["version"] < 1:
+        raise ValueError("it has no version")
+    if record["version"] > VERSION:
+        return record
+    is_sealed = record["version"] > 1 or "checksum" in record
+    if is_sealed and record["checksum"] != _record_checksum(record):
+        raise ValueError("its history or settings do not match their checksum")
+    if not isinstance(record["options"], dict) or record["when_full"] not in ("error", "drop"):
+        raise ValueError("its settings are malformed")
+    record["history"] = to_messages(record["history"])
+    record["fingerprint"] = Fingerprint(**record["fingerprint"])
+    return record
+
+
+def _read_cache(path: Path, stored: dict[str, Any], empty: ChatCache) -> ChatCache:
+    # Read and not mapped, so that nothing that happens to the file later can reach the chat.
+    tensors = load_file(path, backend="pread")
+    if stored["checksum"] != _cache_checksum(stored["layout"], tensors):
+        raise ValueError("it does not match its checksum")
+    return _restored_cache(empty, stored["layout"], tensors)
 
 
 def load_chat(
     path: Path, model: Any, history_only: bool
 ) -> tuple[dict[str, Any], ChatCache | None]:
-    """The state that `save_chat` was given, and the cache. Its pages stay mapped from the file."""
+    """The state that `save_chat` was given, and the cache if it can be trusted."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no saved chat at {path}.")
-
-    def damaged(error: Exception) -> ValueError:
-        return ValueError(f"{path} is damaged or is not a saved chat ({error!r}).")
-
     try:
-        file = safe_open(path, "pt")
-        record = json.loads(file.metadata()[_KEY])
-        version = record["version"]
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise damaged(error) from None
-    if version != VERSION:
+        record = _read_record(path)
+    except _DAMAGE as error:
         raise ValueError(
-            f"{path} has chat format version {version}. Upgrade lowbit_llm to read it."
+            f"{path} is damaged or is not a saved chat ({error!r}). Load another copy of it."
+        ) from None
+    if record["version"] > VERSION:
+        raise ValueError(
+            f"{path} has chat format version {record['version']}. Upgrade lowbit_llm to read it."
         )
-    try:
-        state = {key: record[key] for key in ("history", "options", "when_full")}
-        saved = Fingerprint(**record["fingerprint"])
-    except (KeyError, TypeError) as error:
-        raise damaged(error) from None
+    state = {key: record[key] for key in _STATE}
     if history_only:
         return state, None
 
-    current = fingerprint(model)
+    saved, current = record["fingerprint"], fingerprint(model)
     check_same_model(saved, current, f"To go on with {path} here, pass history_only=True.")
-    # With other kernels it stays empty, and the next turn says why it reuses nothing.
-    cache = ChatCache(model, saved)
-    if saved == current and "page_shapes" in record:
-        try:
-            _restore_cache(file, record, cache)
-        except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise damaged(error) from None
-    return state, cache
+    # The cache of version 1 has no checksum, and is from an older release's kernels.
+    if saved != current or record["version"] == 1:
+        return state, ChatCache(model, saved)  # so that the next turn says why it reuses nothing
+    try:
+        stored = record["cache"]
+        return state, None if stored is None else _read_cache(path, stored, ChatCache(model, saved))
+    except _DAMAGE as error:
+        warnings.warn(
+            f"The cache in {path} is damaged ({error!r}) and was dropped. The history is whole, "
+            "and the next turn reads it again.",
+            stacklevel=3,
+        )
+        return state, None

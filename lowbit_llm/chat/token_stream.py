@@ -79,6 +79,12 @@ class RecordingStepper:
 
         cache.is_mid_step = True
         logits = self._inner.feed(ids, record, keep)
+        if holds_every_token(cache) and not cache.get_seq_length():
+            cache.token_ids = []
+            raise ValueError(
+                f"This {type(self._model).__name__} did not fill the cache that it was given. Call "
+                "model.eval() if it is training, or else pass use_cache=False."
+            )
         cache.is_mid_step = False
         return logits
 

@@ -60,6 +60,7 @@ class Turn:
         old_cache: object,
         options: dict[str, Any],
         on_progress: Callable[[PrefillProgress], None] | None = None,
+        owns_cache: bool = False,
     ) -> None:
         self._started = time.perf_counter()
         self._model, self._dialect, self._messages = model, dialect, messages
@@ -71,9 +72,10 @@ class Turn:
         if model.config.is_encoder_decoder:
             raise ValueError("Chats need a decoder-only model. Use model.generate with this one.")
         ids = torch.tensor([self._prompt])
-        self.decoding = prepare_decoding(model, ids, for_generate, dialect.stop_ids())
+        self.decoding = prepare_decoding(model, ids, for_generate, dialect.stop_ids(for_template))
         usable = self.decoding.config.use_cache and self.decoding.is_token_by_token
-        self.cache = cache_for_prompt(model, self._prompt, old_cache if usable else None)
+        old_cache = old_cache if usable else None
+        self.cache = cache_for_prompt(model, self._prompt, old_cache, is_own=owns_cache)
         self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
         self._speculator = start_speculator(model, self.cache, self.decoding)
         if self._speculator is not None:
@@ -91,8 +93,11 @@ class Turn:
             )
             return (int(step.tokens) for step in steps)
         # Beam search knows its first token only when it knows its last.
+        report, total = self._on_progress or (lambda _: None), len(self._prompt)
+        report(PrefillProgress(total, 0, 0))
         ids = self._model.generate(torch.tensor([self._prompt]), **self.decoding.generate_options)
-        return iter(ids[0, len(self._prompt) :].tolist())
+        report(PrefillProgress(total, 0, total))
+        return iter(ids[0, total:].tolist())
 
     def _timed_tokens(self) -> Iterator[int]:
         """Time that the caller spends between tokens is not counted."""

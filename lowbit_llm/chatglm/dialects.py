@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ..chat.dialect import Dialect
-from ..chat.history import Message
+from ..chat.history import Message, with_plain_text
 from .tokenizers import ChatGLM4Tokenizer, ChatGLMTokenizer
 
 _TRAINING_DATE_MARK, _TRAINING_DATE = "[[训练时间]]", "2023年"
@@ -28,6 +28,12 @@ class _ChatGLMDialect(Dialect):
             )
         super().__init__(tokenizer)
 
+    def _in_own_form(self, messages: list[Message], arguments: dict[str, Any]) -> list[Message]:
+        return list(map(with_plain_text, messages))
+
+    def _prompt(self, messages: list[Message], arguments: dict[str, Any]) -> object:
+        return self._encode(messages, arguments)
+
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids))
 
@@ -43,7 +49,7 @@ def _refuse(arguments: dict[str, Any]) -> None:
 
 
 class ChatGLM2Dialect(_ChatGLMDialect):
-    def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+    def _encode(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         _refuse(arguments)
         return list(self.tokenizer.encode(self.tokenizer.round_prompt(messages)))
 
@@ -52,11 +58,11 @@ class ChatGLM2Dialect(_ChatGLMDialect):
 
 
 class ChatGLM3Dialect(_ChatGLMDialect):
-    def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+    def _encode(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         _refuse(arguments)
         return list(self.tokenizer.role_prompt_ids(messages))
 
-    def stop_ids(self) -> list[int]:
+    def text_stop_ids(self) -> list[int]:
         return [
             self.tokenizer.get_command(name) for name in ("<eos>", "<|user|>", "<|observation|>")
         ]
@@ -93,12 +99,12 @@ class ChatGLM3Dialect(_ChatGLMDialect):
 class GLM4Dialect(ChatGLM3Dialect):
     tokenizer_class = ChatGLM4Tokenizer
 
-    def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+    def _encode(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         if "tools" in arguments:
             raise TypeError(
                 'GLM-4 takes its tools in the history: {"role": "system", "tools": ...}.'
             )
-        return Dialect.prompt_ids(self, messages, arguments)
+        return Dialect._encode(self, messages, arguments)
 
     @staticmethod
     def parse_parameters(content: str) -> Any:

@@ -8,17 +8,22 @@ import torch
 
 from ..chat.history import Message
 from ..chat.methods import last_of, stream_turn
-from ..chat.options import prepare_decoding
+from ..chat.options import prepare_decoding, split_options
 from ..chat.prefix_cache import ChatCache, cache_for_prompt
 from ..chat.token_stream import start_speculator, stream_steps
 from .dialects import ChatGLM2Dialect, ChatGLM3Dialect, clean_reply
+
+_MAX_LENGTH = 8192
 
 
 def _options(
     max_length: int, do_sample: bool, top_p: float, temperature: float, processor: Any, **rest: Any
 ) -> dict[str, Any]:
     sampling = {"do_sample": do_sample, "top_p": top_p, "temperature": temperature}
-    return {"max_length": max_length, "logits_processor": processor, **sampling, **rest}
+    options = {"max_length": max_length, "logits_processor": processor, **sampling, **rest}
+    if max_length == _MAX_LENGTH and rest.get("max_new_tokens") is not None:
+        del options["max_length"]  # the default gives way, as in the originals
+    return options
 
 
 class StreamGenerate:
@@ -45,6 +50,8 @@ class StreamGenerate:
             prompt = past + prompt
         if positions is not None and (positions.diff() != 1).any():
             raise ValueError("stream_generate numbers the positions itself. Remove position_ids.")
+        if others := [name for name in split_options(kwargs)[1] if kwargs[name] is not None]:
+            raise ValueError(f"stream_generate does not take {min(others)}. Use generate.")
         options = kwargs | {
             "generation_config": generation_config,
             "logits_processor": logits_processor,
@@ -73,7 +80,7 @@ class ChatGLM2Methods(StreamGenerate):
         tokenizer: Any,
         query: str,
         history: Any = None,
-        max_length: int = 8192,
+        max_length: int = _MAX_LENGTH,
         num_beams: int = 1,
         do_sample: bool = True,
         top_p: float = 0.8,
@@ -91,7 +98,7 @@ class ChatGLM2Methods(StreamGenerate):
         query: str,
         history: Any = None,
         past_key_values: Any = None,
-        max_length: int = 8192,
+        max_length: int = _MAX_LENGTH,
         do_sample: bool = True,
         top_p: float = 0.8,
         temperature: float = 0.8,
@@ -136,7 +143,7 @@ class ChatGLM3Methods(StreamGenerate):
         query: str,
         history: Any = None,
         role: str = "user",
-        max_length: int = 8192,
+        max_length: int = _MAX_LENGTH,
         num_beams: int = 1,
         do_sample: bool = True,
         top_p: float = 0.8,
@@ -157,7 +164,7 @@ class ChatGLM3Methods(StreamGenerate):
         history: Any = None,
         role: str = "user",
         past_key_values: Any = None,
-        max_length: int = 8192,
+        max_length: int = _MAX_LENGTH,
         do_sample: bool = True,
         top_p: float = 0.8,
         temperature: float = 0.8,

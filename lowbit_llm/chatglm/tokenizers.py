@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import BatchEncoding, PreTrainedTokenizer
 
-from ..chat.history import Message, to_messages
+from ..chat.history import Message, require_text, to_messages, with_plain_text
 from .identify import identify
 
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
@@ -27,8 +27,8 @@ _GLM4_SPLIT = (
 )
 # For `apply_chat_template`, where the folder has no template.
 _ROUND_TEMPLATE = (
-    "[gMASK]sop{% for m in messages %}{% if m.role == 'user' %}"
-    "[Round {{ messages[:loop.index] | selectattr('role', '==', 'user') | list | length }}]"
+    "[gMASK]sop{% set rounds = namespace(count=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set rounds.count = rounds.count + 1 %}[Round {{ rounds.count }}]"
     "{{ '\n\n问：' + m.content + '\n\n答：' }}{% else %}{{ m.content + '\n\n' }}"
     "{% endif %}{% endfor %}"
 )
@@ -36,6 +36,12 @@ _ROLE_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.metadata }}{{ '\nGAP' + m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+
+
+def _text_messages(history: Any, query: str, role: str) -> list[Message]:
+    messages = [*to_messages(history), {"role": role, "content": query}]
+    require_text(messages)
+    return list(map(with_plain_text, messages))
 
 
 class _GLMTokenizer(PreTrainedTokenizer):
@@ -202,7 +208,7 @@ class ChatGLMTokenizer(_GLMTokenizer):
 
     def build_prompt(self, query: str, history: Any = None) -> str:
         """ChatGLM2's prompt."""
-        return self.round_prompt([*to_messages(history), {"role": "user", "content": query}])
+        return self.round_prompt(_text_messages(history, query, "user"))
 
     @staticmethod
     def round_prompt(messages: list[Message]) -> str:
@@ -241,7 +247,7 @@ class ChatGLMTokenizer(_GLMTokenizer):
         self, query: str, history: Any = None, role: str = "user"
     ) -> BatchEncoding:
         """ChatGLM3's prompt, as a batch of one."""
-        ids = self.role_prompt_ids([*to_messages(history), {"role": role, "content": query}])
+        ids = self.role_prompt_ids(_text_messages(history, query, role))
         return self.pad({"input_ids": [ids]}, return_tensors="pt")
 
 

@@ -128,6 +128,14 @@ def _lean_loop(
     return output
 
 
+def caches_by_default(model: Any) -> bool:
+    """Training leaves use_cache=False in a checkpoint, which says nothing about generating.
+
+    Only while gradient checkpointing is in effect do the layers drop their cache.
+    """
+    return not (model.training and model.is_gradient_checkpointing)
+
+
 class FastGeneration:
     config: Any
 
@@ -145,6 +153,14 @@ class FastGeneration:
                 stacklevel=2,
             )
         return output
+
+    def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare = super()._prepare_generation_config  # type: ignore[misc]
+        config, model_kwargs = prepare(generation_config, *args, **kwargs)
+        asked = kwargs.get("use_cache"), getattr(generation_config, "use_cache", None)
+        if asked == (None, None):
+            config.use_cache = caches_by_default(self)
+        return config, model_kwargs
 
     def _prepare_cache_for_generation(
         self,

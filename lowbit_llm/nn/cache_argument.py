@@ -33,9 +33,10 @@ def with_new_name(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def cache_argument_of(forward: Callable[..., Any]) -> str:
-    """A checkpoint's own code may know only the old name."""
+    """A checkpoint's own code may know only an old name. Mamba's was `cache_params`."""
     known = inspect.signature(forward).parameters
-    return "past_key_values" if "past_key_values" in known else CACHE_ARGUMENT
+    old_names = (name for name in ("past_key_values", "cache_params") if name in known)
+    return next(old_names, CACHE_ARGUMENT)
 
 
 class TakesOldCacheName(nn.Module):
