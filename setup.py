@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -18,8 +17,10 @@ class BuildLibrary(build_ext):
         return os.path.join(*fullname.split(".")) + native_build.suffix(sys.platform)
 
     def build_extension(self, extension: Extension) -> None:
-        compiler = native_build.own_compiler(sys.platform, sysconfig.get_platform())
-        native_build.build(compiler, Path(self.get_ext_fullpath(extension.name)))
+        # A wheel may go to any machine. A checkout runs where it is built.
+        targets = os.environ.get("LOWBIT_BUILD_TARGETS", "host" if self.editable_mode else "all")
+        library = Path(self.get_ext_fullpath(extension.name))
+        native_build.build_for_this_platform(library, targets)
 
 
 class WheelForEveryPython(bdist_wheel):
@@ -27,8 +28,7 @@ class WheelForEveryPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-sources = [source.relative_to(native_build.ROOT).as_posix() for source in native_build.SOURCES]
 setup(
-    ext_modules=[Extension("lowbit_llm.kernels.liblowbit", sources)],
+    ext_modules=[Extension("lowbit_llm.kernels.liblowbit", sources=[])],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForEveryPython},
 )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from peers import output_of
 
-ISA = Path(__file__).parents[1] / "lowbit_llm/kernels/csrc/isa"
+UNITS = Path(__file__).parents[1] / "lowbit_llm/kernels/csrc/units"
 MCA = os.environ.get("LLVM_MCA", "llvm-mca")
 # The instruction set and a CPU. Then the tile's rows, and for one token and for many: the
 # instruction that marks the loop. Last, the tokens in one turn of the loop for many.
@@ -24,7 +24,8 @@ LOOPS = [
     ("amx", "icelake-server", 32, "vpdpbusd", "vcvtdq2ps", 1),
 ]
 _INSTANCE = """
-#include "{isa}/target.cpp"
+#define LOWBIT_ISA {isa}
+#include "{units}/unpacked_tiles.cpp"
 const bool kTunedForAmd = false;
 using Many = ManyTokens<Layout<4, true, 1>::Unpacked>;
 auto many = &Many::multiply;
@@ -36,9 +37,9 @@ auto one = &multiply_tile<Layout<4, true, 1>, 1>;
 def assembly_of(isa: str) -> str:
     compiler = "aarch64-linux-gnu-g++" if isa.startswith("neon") else "g++"
     flags = "-std=c++17 -O2 -ffp-contract=off -fno-math-errno -w -Wno-psabi -S -o - -x c++ -"
-    # Without the table of kernels, only the two tiles are compiled.
+    # With nothing exported, only the two tiles are compiled.
     flags += " -fwhole-program"
-    source = _INSTANCE.format(isa=ISA / isa)
+    source = _INSTANCE.format(isa=isa, units=UNITS)
     command = [compiler, *flags.split()]
     return subprocess.run(command, input=source, check=True, capture_output=True, text=True).stdout
 

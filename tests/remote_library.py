@@ -52,6 +52,8 @@ class RemoteLibrary:
     def lowbit_isa_name(self, index):
         return self._isas[index] if index < len(self._isas) else None
 
+    lowbit_cpu_isa_name = lowbit_isa_name
+
     def lowbit_refused_isa(self):
         return None
 

@@ -58,23 +58,45 @@ def _library() -> ctypes.CDLL:
             f"lowbit_llm's native library did not load ({error}). "
             "Build it with `pip install .` in the checkout, which needs GCC 11 or Clang 14."
         ) from error
-    library.lowbit_isa_name.restype = library.lowbit_refused_isa.restype = c_char_p
+    for name in ("lowbit_isa_name", "lowbit_cpu_isa_name", "lowbit_refused_isa"):
+        getattr(library, name).restype = c_char_p
     for name, arguments in _SIGNATURES.items():
         getattr(library, name).argtypes = [c_int, c_int, *arguments]
     return library
 
 
+def _names(name_at: Any) -> tuple[str, ...]:
+    names = itertools.takewhile(bool, map(name_at, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+def cpu_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, fastest first."""
+    return _names(_library().lowbit_cpu_isa_name)
+
+
+def _not_built(isa: str) -> str:
+    return (
+        f"This build of lowbit_llm has no {isa} kernels. Build them with "
+        "`python native_build.py` in the checkout, or install a wheel, which has all."
+    )
+
+
 @cache
 def supported_isas() -> tuple[str, ...]:
-    """The instruction sets that this CPU runs, fastest first."""
+    """Those of `cpu_isas` that the library was built with."""
     if refused := _library().lowbit_refused_isa():
         warnings.warn(
             f"The operating system refused {refused.decode()}, so prompts are read more slowly. "
             "It needs Linux 5.16 or later, and a sandbox that allows arch_prctl.",
             stacklevel=2,
         )
-    names = map(_library().lowbit_isa_name, itertools.count())
-    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+    built, fastest = _names(_library().lowbit_isa_name), cpu_isas()[0]
+    if not built:
+        raise ImportError(_not_built(fastest))
+    if built[0] != fastest:
+        warnings.warn(f"{_not_built(fastest)} The slower {built[0]} kernels run.", stacklevel=2)
+    return built
 
 
 def active_isa() -> str:
@@ -82,6 +104,8 @@ def active_isa() -> str:
     supported = supported_isas()
     isa = os.environ.get("LOWBIT_ISA") or supported[0]
     if isa not in supported:
+        if isa in cpu_isas():
+            raise ValueError(f"LOWBIT_ISA={isa} cannot be applied. {_not_built(isa)}")
         raise ValueError(
             f"LOWBIT_ISA={isa} is not available on this CPU. "
             f"Unset it, or choose one of: {', '.join(supported)}."

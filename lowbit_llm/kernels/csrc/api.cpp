@@ -1,16 +1,42 @@
 // Routes each call to the kernels of the chosen instruction set.
+#include <cstring>
 #include <new>
 
 #include "cpu.h"
+#include "target.h"
 
 namespace {
 
+struct NamedTarget {
+  const char* name;
+  const Target* kernels;
+};
+
 const CpuProbe kCpu = probe_cpu();
+
+// A function, because other files add to it while they are being initialized.
+std::vector<NamedTarget>& built_targets() {
+  static std::vector<NamedTarget> targets;
+  return targets;
+}
+
+const std::vector<NamedTarget>& usable_targets() {
+  static const std::vector<NamedTarget> targets = [] {
+    std::vector<NamedTarget> found;
+    for (const char* isa : kCpu.isas) {
+      for (const NamedTarget& target : built_targets()) {
+        if (std::strcmp(target.name, isa) == 0) found.push_back(target);
+      }
+    }
+    return found;
+  }();
+  return targets;
+}
 
 template <class Call>
 int on_target(int isa, Call call) {
   try {
-    call(*kCpu.targets[isa].kernels);
+    call(*usable_targets()[isa].kernels);
     return kOk;
   } catch (const std::bad_alloc&) {
     return kOutOfMemory;
@@ -19,8 +45,16 @@ int on_target(int isa, Call call) {
 
 }  // namespace
 
+TargetRegistration::TargetRegistration(const char* isa, const Target& kernels) {
+  built_targets().push_back({isa, &kernels});
+}
+
 const char* lowbit_isa_name(int isa) {
-  return isa < static_cast<int>(kCpu.targets.size()) ? kCpu.targets[isa].name : nullptr;
+  return isa < static_cast<int>(usable_targets().size()) ? usable_targets()[isa].name : nullptr;
+}
+
+const char* lowbit_cpu_isa_name(int index) {
+  return index < static_cast<int>(kCpu.isas.size()) ? kCpu.isas[index] : nullptr;
 }
 
 const char* lowbit_refused_isa() { return kCpu.refused; }

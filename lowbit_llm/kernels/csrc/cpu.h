@@ -3,15 +3,8 @@
 
 #include <vector>
 
-#include "target.h"
-
-struct NamedTarget {
-  const char* name;
-  const Target* kernels;
-};
-
 struct CpuProbe {
-  std::vector<NamedTarget> targets;  // fastest first
+  std::vector<const char*> isas;  // names of folders in isa/, fastest first
   const char* refused = nullptr;
 };
 

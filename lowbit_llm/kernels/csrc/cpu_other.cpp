@@ -33,18 +33,18 @@ static bool has_i8mm() { return false; }
 constexpr bool kPrefersI8mm = false;
 #endif
 
-const bool kTunedForAmd = false;
+extern const bool kTunedForAmd = false;
 
 CpuProbe probe_cpu() {
   CpuProbe probe;
-  auto& targets = probe.targets;
+  auto& isas = probe.isas;
 #if defined(__aarch64__)
-  if (has_dotprod()) targets.push_back({"neon_dotprod", &kNeonDotprodTarget});
+  if (has_dotprod()) isas.push_back("neon_dotprod");
   if (has_dotprod() && has_i8mm())
-    targets.insert(kPrefersI8mm ? targets.begin() : targets.end(), {"neon_i8mm", &kNeonI8mmTarget});
-  targets.push_back({"neon", &kNeonTarget});
+    isas.insert(kPrefersI8mm ? isas.begin() : isas.end(), "neon_i8mm");
+  isas.push_back("neon");
 #endif
-  targets.push_back({"portable", &kPortableTarget});
+  isas.push_back("portable");
   return probe;
 }
 #endif

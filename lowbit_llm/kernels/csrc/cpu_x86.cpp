@@ -1,6 +1,10 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
 #include "cpu.h"
 
 #if defined(__linux__)
@@ -65,7 +69,7 @@ bool may_use_tiles() {
 
 // No CPU reports its pipes or its prefetchers, so its maker stands in for them. The variable lets
 // tests and benchmarks run either tuning on any CPU.
-const bool kTunedForAmd = [] {
+extern const bool kTunedForAmd = [] {
   const char* forced = std::getenv("LOWBIT_TUNE_FOR_AMD");
   return forced ? std::strcmp(forced, "0") != 0 : is_amd();
 }();
@@ -74,14 +78,14 @@ CpuProbe probe_cpu() {
   const Features has = features();
   CpuProbe probe;
   if (has.amx && may_use_tiles()) {
-    probe.targets.push_back({"amx", &kAmxTarget});
+    probe.isas.push_back("amx");
   } else if (has.amx) {
     probe.refused = "amx";
   }
-  if (has.avx512_vnni) probe.targets.push_back({"avx512_vnni", &kAvx512VnniTarget});
-  if (has.avx_vnni) probe.targets.push_back({"avx_vnni", &kAvxVnniTarget});
-  if (has.avx2) probe.targets.push_back({"avx2", &kAvx2Target});
-  probe.targets.push_back({"portable", &kPortableTarget});
+  if (has.avx512_vnni) probe.isas.push_back("avx512_vnni");
+  if (has.avx_vnni) probe.isas.push_back("avx_vnni");
+  if (has.avx2) probe.isas.push_back("avx2");
+  probe.isas.push_back("portable");
   return probe;
 }
 #endif

@@ -1,22 +1,16 @@
 // Turns float inputs into what the multiplies read: scaled, rotated and rounded to int8 per group.
 
-constexpr int kMostParts = 4, kMostPartsWithMinimum = 2;
-
-// The parts are those of the weights' format.
-struct alignas(16) InputGroup {
-  int8_t values[kGroupSize];
-  float scale;
-  int32_t dot_start[kMostParts];       // cancels the levels' bias
-  float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
-};
-
 // Of every eight quads, 0 and 1, 2 and 3, 4 and 5 are pairs, which AVX-512 can multiply at once.
 // All instruction sets round them alike, so that they agree.
 constexpr int kRunQuads = 8, kRunPairs = 3;
 LOWBIT_INLINE Ints is_paired(Ints quads) { return (quads & (kRunQuads - 1)) < 2 * kRunPairs; }
 
-// Adds what the instruction set's ManyTokens needs of a group, and is defined beside it.
-LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rounded);
+// Adds what the instruction set's ManyTokens needs of a group.
+#ifdef LOWBIT_PAIRED_INPUTS
+#include LOWBIT_PAIRED_INPUTS
+#else
+LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputGroup&) {}
+#endif
 
 // Groups are stored [tile of kTileTokens tokens][group][token], the order in which a tile reads.
 struct RoundedInput {

@@ -129,14 +129,19 @@ LOWBIT_INLINE void with_undivided_layout(const Format& format, Visit&& visit) {
   return is_narrow(format) ? visit(Layout<4, true, 1>{}) : visit(Layout<4, false, 1>{});
 }
 
-// The same for any format. formats/table.py lists the layouts too, and refuses others.
+// The same for a format that has several.
 template <class Visit>
-LOWBIT_INLINE void with_layout(const Format& format, Visit&& visit) {
-  if (format.parts == 1) return with_undivided_layout(format, visit);
+LOWBIT_INLINE void with_divided_layout(const Format& format, Visit&& visit) {
   if (format.parts == 4) {
     return format.bits == 6 ? visit(Layout<6, true, 4>{}) : visit(Layout<4, true, 4>{});
   }
   if (format.bits == 5) return visit(Layout<5, true, 2>{});
   if (format.bits == 8) return visit(Layout<8, false, 2>{});
   return is_narrow(format) ? visit(Layout<4, true, 2>{}) : visit(Layout<4, false, 2>{});
+}
+
+// The same for any format. formats/table.py lists the layouts too, and refuses others.
+template <class Visit>
+LOWBIT_INLINE void with_layout(const Format& format, Visit&& visit) {
+  format.parts == 1 ? with_undivided_layout(format, visit) : with_divided_layout(format, visit);
 }

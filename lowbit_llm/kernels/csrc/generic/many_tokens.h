@@ -1,10 +1,8 @@
 // Unpacked weights times a tile of tokens. An instruction set may have its own.
 
-LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputGroup&) {}
-
 template <class L>
 struct ManyTokens {
-  ManyTokens(const Format&, bool /* will_run */) {}
+  explicit ManyTokens(const Format&) {}
 
   // May rewrite a block that has just been unpacked.
   LOWBIT_INLINE void prepare_block(uint8_t*) const {}

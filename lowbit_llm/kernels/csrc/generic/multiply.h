@@ -1,11 +1,5 @@
 // Packed matrices times rounded inputs, shared out by tiles of rows.
 
-struct Destination {
-  float* values;  // [tokens][stride]
-  int64_t stride;
-  bool accumulate;
-};
-
 // The rest of a matrix, from a row that starts a panel.
 inline Matrix rows_from(Matrix matrix, int64_t row) {
   matrix.panels += row / kPanelRows * Geometry(matrix.format).panel_bytes(group_count(matrix));
@@ -15,50 +9,13 @@ inline Matrix rows_from(Matrix matrix, int64_t row) {
 }
 
 // Tiles [begin, end) of `matrix`, for all tokens.
-template <class L>
-void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end, const RoundedInput& input,
-                    Destination destination, uint8_t* unpack_buffer) {
-  const Geometry places(matrix.format);
-  const typename L::Unpacked::Places unpacked_places{places.has_minimum()};
-  const Bytes table = biased_levels(matrix.format);
-  const int64_t groups = input.groups_per_token, panel_bytes = places.panel_bytes(groups);
-  const int64_t passes = divide_up(input.tokens, kTileTokens);
-  const int64_t lines =
-      passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
-  const bool direct = input.tokens <= kDirectTokens;
-  const ManyTokens<typename L::Unpacked> many_tokens(matrix.format, !direct);
-  for (int64_t row = begin * kTileRows; row < end * kTileRows; row += kTileRows) {
-    const TileWeights packed(matrix.panels, panel_bytes, row, matrix.rows);
-    const TileWeights weights =
-        direct ? packed : unpack_tile<L>(packed, places, table, groups, unpack_buffer, many_tokens);
-    int64_t next = (row + kTileRows) / kPanelRows * panel_bytes;
-    const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
-                                      divide_up(matrix.rows, kPanelRows) * panel_bytes);
-    for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
-      Upcoming upcoming{passes == 1, nullptr, 0};
-      if (passes > 1 && next < next_end) upcoming = {false, matrix.panels + next, lines};
-      next += groups * lines * kLineBytes;
-      const TileOutput output{destination.values + token * destination.stride + row,
-                              destination.stride, matrix.bias ? matrix.bias + row : nullptr,
-                              matrix.rows - row, destination.accumulate};
-      if (direct) {
-        multiply_tile_of<L, std::min(kDirectTokens, kTileTokens)>(input.tile_tokens(token), weights,
-                                                                  places, table, input.tile(token),
-                                                                  groups, output, upcoming);
-      } else {
-        many_tokens.multiply(input.tile_tokens(token), weights, unpacked_places, input.tile(token),
-                             groups, output, upcoming);
-      }
-    }
-  }
-}
-
 inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
                            const RoundedInput& input, Destination destination,
                            uint8_t* unpack_buffer) {
-  with_layout(matrix.format, [&](auto layout) {
-    multiply_tiles<decltype(layout)>(matrix, begin, end, input, destination, unpack_buffer);
-  });
+  const TileRun run{matrix, begin, end, input.groups, input.tokens, destination};
+  if (input.tokens > kDirectTokens) return LOWBIT_ISA::multiply_unpacked(run, unpack_buffer);
+  if (matrix.format.parts == 1) return LOWBIT_PACKED_TILES_OF::multiply_packed_whole(run);
+  LOWBIT_PACKED_TILES_OF::multiply_packed_parts(run);
 }
 
 // Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(begin, end).

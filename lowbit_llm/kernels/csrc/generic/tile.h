@@ -58,13 +58,22 @@ struct Upcoming {
   int64_t lines;
 };
 
-LOWBIT_INLINE void write_outputs(Floats totals, const TileOutput& output, int token, int vector) {
-  const int64_t row = vector * kLanes, count = output.rows - row;
-  if (count <= 0) return;
-  float* to = output.values + token * output.stride + row;
-  if (output.bias) totals += load_first(output.bias + row, count);
-  if (output.accumulate) totals += load_first(to, count);
-  store_first(to, totals, count);
+// totals: [tokens][Vectors], of the tile's vectors from `first` on. Not inlined: a copy in each of
+// the hundred tiles would take a third of the time that they need to compile.
+template <int Vectors>
+__attribute__((noinline)) void write_outputs(const Floats* totals, int tokens, int first,
+                                             const TileOutput output) {
+  LOWBIT_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    const int64_t row = (first + vector) * kLanes, count = output.rows - row;
+    for (int token = 0; count > 0 && token < tokens; ++token) {
+      Floats total = totals[token * Vectors + vector];
+      float* to = output.values + token * output.stride + row;
+      if (output.bias) total += load_first(output.bias + row, count);
+      if (output.accumulate) total += load_first(to, count);
+      store_first(to, total, count);
+    }
+  }
 }
 
 // The exact sums of a group's parts, which must be asked for in order.
@@ -183,13 +192,11 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
       }
     }
   }
+  // A copy, since passing `totals` on would keep them in memory for the whole tile.
+  Floats results[Tokens * Vectors];
   LOWBIT_UNROLL
-  for (int token = 0; token < Tokens; ++token) {
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      write_outputs(totals[token][vector], output, token, first + vector);
-    }
-  }
+  for (int at = 0; at < Tokens * Vectors; ++at) results[at] = totals[at / Vectors][at % Vectors];
+  write_outputs<Vectors>(results, Tokens, first, output);
 }
 
 template <class L, int Tokens>
@@ -223,33 +230,31 @@ constexpr int64_t unpack_buffer_bytes(int64_t groups) {
   return kTilePanels * UnpackedGeometry<kMostParts>::panel_bytes(groups);
 }
 
-template <class L, class Many>
-TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes table,
-                        int64_t groups, uint8_t* buffer, const Many& many_tokens) {
-  using Unpacked = typename L::Unpacked;
-  using To = typename Unpacked::Places;
-  const TileWeights unpacked(buffer, To::panel_bytes(groups), 0, kTileRows);
-  for (int64_t group = 0; group < groups; ++group) {
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      const uint8_t* from = packed.start(vector) + places.block_at(group);
-      uint8_t* to = buffer + (unpacked.start(vector) - buffer) + To::block_at(group);
-      typename L::Reader reader;
-      const int from_row = packed.row(vector), to_row = unpacked.row(vector);
-      for (int part = 0; part < L::kParts; ++part) {
-        const Floats scales = places.scales(from, group, part, from_row);
-        store(to + To::scales_at(part, to_row), scales);
-        if (!places.has_minimum()) continue;
-        store(to + To::kMinimumsAt + To::scales_at(part, to_row),
-              places.minimums(from, group, part, from_row, scales));
-      }
-      LOWBIT_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        store(to + To::codes_at() + Unpacked::lines_at(quad, to_row),
-              reader.levels(from + places.codes_at(), quad, from_row, table));
-      }
-      many_tokens.prepare_block(to);
+// Calls multiply(tokens, weights, inputs, groups, output, upcoming) for each tile of rows and of
+// tokens. prepare(packed) gives the weights that a tile of rows is to be read from.
+template <class Prepare, class Multiply>
+LOWBIT_INLINE void for_each_tile(const TileRun& run, Prepare&& prepare, Multiply&& multiply) {
+  const Matrix& matrix = run.matrix;
+  const Destination destination = run.destination;
+  const int64_t groups = group_count(matrix);
+  const RoundedInput input{run.inputs, run.tokens, groups};
+  const int64_t panel_bytes = Geometry(matrix.format).panel_bytes(groups);
+  const int64_t passes = divide_up(input.tokens, kTileTokens);
+  const int64_t lines =
+      passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
+  for (int64_t row = run.begin * kTileRows; row < run.end * kTileRows; row += kTileRows) {
+    const TileWeights weights = prepare(TileWeights(matrix.panels, panel_bytes, row, matrix.rows));
+    int64_t next = (row + kTileRows) / kPanelRows * panel_bytes;
+    const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
+                                      divide_up(matrix.rows, kPanelRows) * panel_bytes);
+    for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
+      Upcoming upcoming{passes == 1, nullptr, 0};
+      if (passes > 1 && next < next_end) upcoming = {false, matrix.panels + next, lines};
+      next += groups * lines * kLineBytes;
+      const TileOutput output{destination.values + token * destination.stride + row,
+                              destination.stride, matrix.bias ? matrix.bias + row : nullptr,
+                              matrix.rows - row, destination.accumulate};
+      multiply(input.tile_tokens(token), weights, input.tile(token), groups, output, upcoming);
     }
   }
-  return unpacked;
 }

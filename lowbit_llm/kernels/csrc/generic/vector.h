@@ -1,5 +1,5 @@
 // Vector types of kLanes lanes, and the operations that compilers provide on every target.
-// An instruction set defines kLanes, includes this file, and adds what generic/kernels.h lists.
+// An instruction set defines kLanes, includes this file, and adds what units/unit.h lists.
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

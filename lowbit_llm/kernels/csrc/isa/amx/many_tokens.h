@@ -12,13 +12,10 @@ struct alignas(64) TileConfiguration {
 // GCC's tile intrinsics do not tell the compiler which memory they touch.
 LOWBIT_INLINE void publish(const void* data) { asm volatile("" : : "r"(data) : "memory"); }
 
-LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputGroup&) {}
-
 template <class L>
 class ManyTokens {
  public:
-  ManyTokens(const Format&, bool will_run) : will_run_(will_run) {
-    if (!will_run) return;
+  explicit ManyTokens(const Format&) {
     TileConfiguration tiles;
     for (const int tile : {0, 1, 2, 3, 4}) {
       tiles.rows[tile] = tile <= 2 ? kTileTokens : L::kQuadsPerPart;
@@ -27,9 +24,7 @@ class ManyTokens {
     publish(&tiles);
     _tile_loadconfig(&tiles);
   }
-  ~ManyTokens() {
-    if (will_run_) _tile_release();
-  }
+  ~ManyTokens() { _tile_release(); }
 
   LOWBIT_INLINE void prepare_block(uint8_t*) const {}
 
@@ -55,10 +50,7 @@ class ManyTokens {
         prefetch(upcoming.start, (group * upcoming.lines + line) * kLineBytes);
       scale_sums(weights, places, inputs + group * tokens, tokens, group, part, sums, totals);
     }
-    for (int token = 0; token < tokens; ++token) {
-      for (int vector = 0; vector < kTileVectors; ++vector)
-        write_outputs(totals[token][vector], output, token, vector);
-    }
+    write_outputs<kTileVectors>(totals[0], tokens, 0, output);
   }
 
  private:
@@ -102,6 +94,4 @@ class ManyTokens {
       }
     }
   }
-
-  const bool will_run_;
 };

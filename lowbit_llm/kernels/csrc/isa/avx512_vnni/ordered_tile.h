@@ -175,11 +175,7 @@ __attribute__((noinline)) void multiply_ordered_tile(int tokens, const uint8_t* 
   // A copy, since a loop over `totals` would put them in memory for the whole tile.
   Floats results[kSums];
   unrolled<kSums>([&](auto at) LOWBIT_STEP { results[at] = totals[at]; });
-  const TileOutput to = output;
-  for (int token = 0; token < tokens; ++token) {
-    write_outputs(results[slot(token, 0)], to, token, 0);
-    write_outputs(results[slot(token, 1)], to, token, 1);
-  }
+  write_outputs<kTileVectors>(results, tokens, 0, output);
 }
 
 // The paired tile for a token count, at most `Most`, that is known only at run time.

@@ -1,6 +1,6 @@
 // For any little-endian CPU: only the compiler's own 128-bit vectors.
-#include "../../target.h"
 
+LOWBIT_BEGIN_BASELINE
 namespace {
 
 constexpr int kLanes = 4;
@@ -83,8 +83,5 @@ LOWBIT_INLINE Ints widen_pairs(HalfWords sums) {
 }
 
 #include "../../generic/dot_pairs.h"
-#include "../../generic/kernels.h"
 
 }  // namespace
-
-const Target kPortableTarget = kKernels;

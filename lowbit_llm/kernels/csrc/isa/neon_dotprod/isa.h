@@ -1,8 +1,5 @@
 // Graviton 2, Apple silicon, and most Arm CPUs since 2018.
-#if defined(__aarch64__)
 #include <arm_neon.h>
-
-#include "../../target.h"
 
 // The new instructions are written as assembly: compilers disagree on when their intrinsics exist.
 #if defined(__clang__)
@@ -30,10 +27,4 @@ LOWBIT_INLINE void add_products(Ints (&sums)[Tokens][Vectors],
 template <class Sums>
 LOWBIT_INLINE void rearrange(Sums&) {}
 
-#include "../../generic/kernels.h"
-
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kNeonDotprodTarget = kKernels;
-#endif

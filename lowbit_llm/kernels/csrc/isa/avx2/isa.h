@@ -1,5 +1,4 @@
-#if defined(__x86_64__)
-#include "../../target.h"
+// Haswell, Zen 1 and later.
 #include "../x86.h"
 
 LOWBIT_BEGIN_TARGET("avx2,fma,f16c")
@@ -23,10 +22,5 @@ LOWBIT_INLINE Ints widen_pairs(HalfWords sums) {
 }
 
 #include "../../generic/dot_pairs.h"
-#include "../../generic/kernels.h"
 
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kAvx2Target = kKernels;
-#endif

@@ -1,8 +1,5 @@
 // Graviton 3 and later. smmla multiplies two tokens by two rows, over eight inputs.
-#if defined(__aarch64__)
 #include <arm_neon.h>
-
-#include "../../target.h"
 
 #if defined(__clang__)
 LOWBIT_BEGIN_TARGET("dotprod,i8mm")
@@ -68,10 +65,4 @@ LOWBIT_INLINE void add_products(Ints (&sums)[Tokens][Vectors],
   }
 }
 
-#include "../../generic/kernels.h"
-
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kNeonI8mmTarget = kKernels;
-#endif

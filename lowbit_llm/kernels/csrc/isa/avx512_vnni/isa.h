@@ -1,5 +1,4 @@
-#if defined(__x86_64__)
-#include "../../target.h"
+// Cascade Lake, Zen 4 and later.
 #include "../x86.h"
 
 LOWBIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
@@ -10,11 +9,7 @@ namespace {
 constexpr int kTileTokens = 8;
 constexpr int kDirectTokens = 24;
 
+#define LOWBIT_PAIRED_INPUTS "../isa/avx512_vnni/paired_inputs.h"
 #define LOWBIT_MANY_TOKENS "../isa/avx512_vnni/many_tokens.h"
-#include "../../generic/kernels.h"
 
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kAvx512VnniTarget = kKernels;
-#endif

@@ -1,5 +1,4 @@
-#if defined(__x86_64__)
-#include "../../target.h"
+// Sapphire Rapids and later: AVX-512 VNNI, with prompts multiplied on the matrix unit.
 #include "../x86.h"
 
 LOWBIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8")
@@ -11,10 +10,7 @@ constexpr int kTileTokens = 16;
 constexpr int kDirectTokens = 6;
 
 #define LOWBIT_MANY_TOKENS "../isa/amx/many_tokens.h"
-#include "../../generic/kernels.h"
+// A few tokens wait for memory, so they gain nothing from the matrix unit.
+#define LOWBIT_PACKED_TILES_OF avx512_vnni
 
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kAmxTarget = kKernels;
-#endif

@@ -1,5 +1,4 @@
-#if defined(__x86_64__)
-#include "../../target.h"
+// Alder Lake and later: 256-bit vectors with int8 dot products.
 #include "../x86.h"
 
 LOWBIT_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
@@ -16,10 +15,5 @@ LOWBIT_INLINE Ints add_quad_products(Ints sums, Bytes unsigned_bytes, Ints signe
 }
 
 #include "../../generic/dot_quads.h"
-#include "../../generic/kernels.h"
 
 }  // namespace
-LOWBIT_END_TARGET
-
-const Target kAvxVnniTarget = kKernels;
-#endif

@@ -1,9 +1,7 @@
 // Any 64-bit Arm CPU.
-#if defined(__aarch64__)
 #include <arm_neon.h>
 
-#include "../../target.h"
-
+LOWBIT_BEGIN_BASELINE
 namespace {
 
 #include "operations.h"
@@ -18,9 +16,5 @@ LOWBIT_INLINE Ints add_quad_products(Ints sums, int8x16_t left, int8x16_t right)
 }
 
 #include "../../generic/products_by_quad.h"
-#include "../../generic/kernels.h"
 
 }  // namespace
-
-const Target kNeonTarget = kKernels;
-#endif

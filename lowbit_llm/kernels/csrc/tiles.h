@@ -1,0 +1,40 @@
+// The multiplies, as the other kernels call them. They are most of the code, so each instruction
+// set compiles them apart from the rest: see units/.
+#pragma once
+
+#include "format.h"
+
+constexpr int kMostParts = 4, kMostPartsWithMinimum = 2;
+
+// The parts are those of the weights' format.
+struct alignas(16) InputGroup {
+  int8_t values[kGroupSize];
+  float scale;
+  int32_t dot_start[kMostParts];       // cancels the levels' bias
+  float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
+};
+
+struct Destination {
+  float* values;  // [tokens][stride]
+  int64_t stride;
+  bool accumulate;
+};
+
+// Tiles [begin, end) of the matrix's rows, times every token. `inputs` are laid out as RoundedInput
+// says.
+struct TileRun {
+  const Matrix& matrix;
+  int64_t begin, end;
+  InputGroup* inputs;
+  int64_t tokens;
+  Destination destination;
+};
+
+#define LOWBIT_DECLARE_TILES(isa)                                               \
+  namespace isa {                                                               \
+  /* For a few tokens, by formats with one scale per group and with several. */ \
+  void multiply_packed_whole(const TileRun& run);                               \
+  void multiply_packed_parts(const TileRun& run);                               \
+  /* For many tokens: each tile is first unpacked into `buffer`. */             \
+  void multiply_unpacked(const TileRun& run, uint8_t* buffer);                  \
+  }

@@ -1,0 +1,28 @@
+// Every kernel but the tiles of the multiplies.
+#include "../target.h"
+#include "unit.h"
+
+namespace {
+
+#include "../generic/multiply.h"
+#include "../generic/adapters.h"
+#include "../generic/levels.h"
+#include "../generic/feedback.h"
+#include "../generic/quantize.h"
+#include "../generic/decode.h"
+#include "../generic/rowwise.h"
+#include "../generic/gated_projection.h"
+#include "../generic/kv_pages.h"
+#include "../generic/attention.h"
+#include "../generic/experts.h"
+#include "../generic/layer.h"
+#include "../generic/machine_limits.h"
+
+constexpr Target kKernels{
+    quantize, decode_rows, decode_transposed, linear,     float_linear, rms_norm,
+    append,   attend,      run_experts,       run_layers, read_memory,  multiply_peak};
+
+}  // namespace
+LOWBIT_END_TARGET
+
+static const TargetRegistration kRegistration(LOWBIT_STRING(LOWBIT_ISA), kKernels);
