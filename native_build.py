@@ -101,7 +101,9 @@ class Build:
 
     def host_isas(self) -> list[str]:
         """The instruction sets that this CPU runs, fastest first."""
-        program = self._link(self.folder / "print_isas.exe", _plain_units("print_isas", *_CPU_PROBE))
+        program = self._link(
+            self.folder / "print_isas.exe", _plain_units("print_isas", *_CPU_PROBE)
+        )
         return subprocess.check_output([program], text=True).split()
 
     def library(self, output: Path, isas: Sequence[str]) -> Path:

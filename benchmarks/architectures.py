@@ -4,7 +4,7 @@ usage: python benchmarks/architectures.py [MODEL_TYPE ...]
 
 Our logits, for a prompt and for steps on its cache, are compared with stock transformers' on the
 dequantized weights. Some random models amplify the int8 rounding of activations past the limit.
-Those must match almost exactly on the back end that does not round them.
+Unless they are fused, those may instead match almost exactly on the back end that does not round.
 """
 
 import copy
@@ -135,6 +135,8 @@ def outcome(model_type: str) -> tuple[str, str]:
             return "refused", f"{error!r:.200}"
         if (error := (ours - expected).norm() / expected.norm()) < LIMIT:
             return "matches", f"{error:.3f}"
+        if any(layer.fused for layer in lowbit_llm.explain(model).layers):
+            return "WRONG", f"{error:.3f}"  # the other back end says nothing about fused layers
         with mock.patch.dict(os.environ, LOWBIT_BACKEND="torch"):
             ours = _logits(auto.load_low_bit(f"{folder}/saved", optimize_model=False), forced)
         unrounded = (ours - expected).norm() / expected.norm()

@@ -3,6 +3,7 @@
 import pytest
 from architectures import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, outcome
 
+from lowbit_llm.kernels import library
 from lowbit_llm.models import family_names
 
 # Scaled embeddings, float routers, learned positions, recurrent layers, latent attention.
@@ -14,6 +15,12 @@ FUSED = [name for name in family_names() if name in MODEL_FOR_CAUSAL_LM_MAPPING_
 def test_converts_generates_saves_and_reloads(model_type):
     verdict, detail = outcome(model_type)
     assert verdict.startswith("matches"), detail
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_moe"])
+def test_the_check_catches_fused_layers_that_do_nothing(monkeypatch, model_type):
+    monkeypatch.setattr(library._library(), "lowbit_run_layers", lambda *arguments: 0)
+    assert outcome(model_type)[0] == "WRONG"
 
 
 def test_a_model_that_edits_its_weights_is_refused():

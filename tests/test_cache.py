@@ -68,6 +68,35 @@ def test_keys_and_values_read_as_transformers_has_them():
     )
 
 
+def zero_by_index(layer):
+    layer.values[:, :, :10] = 0
+
+
+def zero_a_view_after_reading_keys(layer):
+    view = layer.values[:, :, :10]
+    assert layer.keys.any()
+    view.data.zero_()
+
+
+def zero_by_assigning(layer):
+    layer.values = layer.values * (torch.arange(70) >= 10)[:, None]
+
+
+@pytest.mark.parametrize("edit", [zero_by_index, zero_a_view_after_reading_keys, zero_by_assigning])
+@torch.no_grad()
+def test_a_write_to_the_cache_takes_effect_and_spares_its_copies(edit):
+    model, continued = low_bit_model(), []
+    for each in (lowbit_llm.dequantize(model), model):
+        cache = each(IDS[:, :70]).past_key_values
+        untouched = copy.deepcopy(cache)
+        edit(cache.layers[0])
+        continued.append(continuation(each, cache, 70))
+    plain = model(IDS).logits[:, 70:]
+    assert not cache.layers[0].values[:, :, :10].any()
+    assert relative_error(continued[1], continued[0]) < 0.05 < relative_error(continued[1], plain)
+    assert torch.equal(continuation(model, untouched, 70), plain)
+
+
 def test_int8_takes_about_half_and_stays_close():
     outputs = [low_bit_model(options={"kv_cache": kind})(IDS) for kind in ("float16", "int8")]
     wide, narrow = (out.past_key_values.layers[0].store.rows[0].pages[0].nbytes for out in outputs)

@@ -64,6 +64,7 @@ def test_matches_the_reference_and_ignores_chunks_and_threads(
         assert torch.equal(alone[0], together[token])
 
 
+@pytest.mark.filterwarnings("ignore:This model has keys")
 @pytest.mark.parametrize("int8", [False, True])
 def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8):
     pages, states = Pages(PageShape(1, 1, 64, int8)), torch.randn(10, 1, 64)
@@ -76,8 +77,17 @@ def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8):
 
 def test_huge_keys_saturate_instead_of_becoming_infinite(isa):
     pages, states = Pages(PageShape(1, 1, 16, False)), torch.full((1, 1, 16), -1e9)
-    kernels.append([pages], 0, [0], [1], states, states)
+    with pytest.warns(UserWarning, match="outside the range of the float16"):
+        kernels.append([pages], 0, [0], [1], states, states)
     assert (pages.read(0, 1, 0) == -65504).all()
+
+
+@pytest.mark.parametrize("place", [0, 63])
+def test_an_int8_cache_keeps_a_nan(isa, place):
+    pages, states = Pages(PageShape(1, 1, 64, True)), torch.ones(1, 1, 64)
+    states[0, 0, place] = torch.nan
+    kernels.append([pages], 0, [0], [1], states, states)
+    assert pages.read(0, 1, 1)[0, 0, place].isnan()
 
 
 def test_reading_past_the_pages_is_refused():

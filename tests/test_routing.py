@@ -13,6 +13,7 @@ from tiny import (
 from transformers import StaticCache
 
 import lowbit_llm
+from lowbit_llm.models.call import as_padding_mask
 
 IDS = random_ids(2, 20)
 # What rounding activations does to these models is about 0.02.
@@ -202,3 +203,13 @@ def test_other_models_of_the_class_are_untouched():
 def test_an_empty_input_is_refused(model):
     with pytest.raises(ValueError, match="at least one token"):
         model(IDS[:, :0])
+
+
+@pytest.mark.parametrize("sees_ahead", [False, True])
+def test_a_vision_models_masks_are_checked_without_a_matrix_of_their_size(sees_ahead):
+    causal = torch.ones(1, 1, 2048, 2048, dtype=torch.bool).tril()
+    masks = {"full_attention": None, "sliding_attention": causal.triu(-23)}
+    masks["sliding_attention"][0, 0, 2000, 2001] = sees_ahead
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert as_padding_mask(masks, 24, 0, 2048) is (masks if sees_ahead else None)
+    assert max(event.cpu_memory_usage for event in profile.events()) < causal.nbytes / 4

@@ -18,6 +18,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ..nn.cache import holds_every_token, is_plain_dynamic
 from ..nn.cache_argument import CACHE_ARGUMENT, with_new_name
 from .loop import Chooser, decode
+from .sampling import RefuseNaN
 from .speculation import Speculation, SpeculationStats, SpeculativeStepper
 from .steppers import (
     CachedStepper,
@@ -178,6 +179,11 @@ class FastGeneration:
         elif not given:
             use_pages(self, cache)
         return result
+
+    @wraps(GenerationMixin._get_logits_processor)
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+        processors = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
+        return LogitsProcessorList([*processors, RefuseNaN()])
 
     def _lean_or(self, stock_loop: Any, input_ids: torch.Tensor, **options: Any) -> Any:
         names = "logits_processor", "stopping_criteria", "generation_config"

@@ -1,7 +1,27 @@
 """Chooses the next token exactly as transformers does, with less work."""
 
+import math
+
 import torch
-from transformers import LogitsProcessorList, TopPLogitsWarper
+from transformers import LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+
+
+class NaNLogitsError(FloatingPointError, RuntimeError):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "The model's logits are NaN, so no token can be chosen. Its weights or adapter may "
+            "be damaged, which `lowbit-llm verify` can show, or a logits processor may be at fault."
+        )
+
+
+class RefuseNaN(LogitsProcessor):
+    """For transformers' own loops, which would take token 0 again and again."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if scores.isnan().any():
+            raise NaNLogitsError
+        return scores
 
 
 def _top_p(scores: torch.Tensor, warper: TopPLogitsWarper) -> torch.Tensor:
@@ -27,8 +47,10 @@ def process(
     processors: LogitsProcessorList, ids: torch.Tensor, scores: torch.Tensor
 ) -> torch.Tensor:
     for processor in processors:
-        is_top_p = type(processor) is TopPLogitsWarper
-        scores = _top_p(scores, processor) if is_top_p else processor(ids, scores)
+        if type(processor) is TopPLogitsWarper:
+            scores = _top_p(scores, processor)
+        elif type(processor) is not RefuseNaN:  # `choose` does that in passing
+            scores = processor(ids, scores)
     return scores
 
 
@@ -36,7 +58,12 @@ def choose(
     scores: torch.Tensor, do_sample: bool, generator: torch.Generator | None
 ) -> torch.Tensor:
     """[batch] token ids. Sampling draws from torch's generator just as transformers does."""
+    # numpy's argmax is vectorized and torch's is not. Both take the first of equal values, and
+    # numpy's takes NaN before any.
+    values = scores.numpy()
+    best = values.argmax(-1)
+    if any(math.isnan(values[row, token]) for row, token in enumerate(best)):
+        raise NaNLogitsError
     if do_sample:
         return torch.multinomial(scores.softmax(-1), 1, generator=generator).squeeze(1)
-    # numpy's argmax is vectorized and torch's is not. Both take the first of equal values.
-    return torch.from_numpy(scores.numpy().argmax(-1))
+    return torch.from_numpy(best)

@@ -36,6 +36,12 @@ _SIGNATURES: dict[str, list[Any]] = {
     "lowbit_multiply_peak": [c_int64, POINTER(c_int64)],
 }
 _OUT_OF_MEMORY, _NOT_FINITE = 1, 2
+_CACHE_WARNINGS = {
+    4: "This model has keys or values outside the range of the float16 KV cache, so its results "
+    'may be wrong. Load it with kv_cache="int8", which scales each head, or optimize_model=False.',
+    8: 'This model has outliers in its keys, beside which kv_cache="int8" loses the other values, '
+    "so its results may be wrong. Load it without that option.",
+}
 _HUGE_BYTES = 4 << 20
 
 
@@ -126,6 +132,9 @@ def call(name: str, *arguments: Any) -> None:
         raise MemoryError(f"{name} ran out of working memory. Free some, or use a smaller batch.")
     if status == _NOT_FINITE:
         raise NotFiniteError
+    for flag, message in _CACHE_WARNINGS.items() if status else ():
+        if status & flag:
+            warnings.warn(message, stacklevel=1)
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:

@@ -69,7 +69,8 @@ class Pages:
         return self.fork()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pages, (self.shape, self.pages)
+        # Copies, because torch.multiprocessing moves what it sends to shared memory.
+        return Pages, (self.shape, [page.clone() for page in self.pages])
 
     def truncate(self, tokens: int) -> None:
         del self.pages[-(-tokens // PAGE_TOKENS) :]

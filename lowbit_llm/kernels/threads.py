@@ -1,4 +1,4 @@
-"""How many threads the kernels use."""
+"""How many threads the kernels use, and what must happen before any of them start."""
 
 import math
 import os
@@ -54,3 +54,15 @@ def thread_count() -> int:
     """torch's. Until somebody sets that, no more than can really run at once."""
     count = torch.get_num_threads()
     return min(count, usable_cores()) if _IS_TORCHS_GUESS and count == _AT_IMPORT else count
+
+
+def _initialize_torch_math() -> None:
+    """torch's math library sets itself up in its first call. If that call is spread over threads,
+    about one in a hundred is off by 1e-4 (pytorch/pytorch#188792). One value needs no threads."""
+    for dtype in (torch.float32, torch.float64):
+        value = torch.ones(1, dtype=dtype, device="cpu")
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+            function(value)
+
+
+_initialize_torch_math()

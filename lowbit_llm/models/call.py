@@ -5,8 +5,28 @@ from typing import Any
 
 import torch
 
-from ..kernels.layers import LayerStack, Rotary, Span
+from ..kernels.layers import LayerStack, Rotary, Span, chunk_bounds
 from ..nn.cache import PagedLayer
+
+
+def _allowed(mask: torch.Tensor) -> torch.Tensor:
+    return mask if mask.dtype == torch.bool else mask == 0
+
+
+def _is_causal(mask: torch.Tensor, real: torch.Tensor, reach: int) -> bool:
+    """Whether mask [batch, 1, tokens, slots] lets each token see the real ones within `reach`."""
+    tokens, slots = mask.shape[2:]
+    past = slots - tokens
+    for start, end in chunk_bounds(tokens):
+        rows = mask[:, :, start:end]
+        if rows.dtype != torch.bool and not ((rows == 0) | (rows < -1e4)).all():
+            return False
+        queries, keys = torch.arange(past + start, past + end)[:, None], torch.arange(slots)
+        expected = (keys <= queries) & (keys > queries - reach) & real[:, None, None]
+        is_padding = ~real[:, None, past + start : past + end, None]
+        if not ((_allowed(rows) == expected) | is_padding).all():
+            return False
+    return True
 
 
 def as_padding_mask(masks: dict[str, Any], window: int | None, past: int, tokens: int) -> Any:
@@ -14,31 +34,18 @@ def as_padding_mask(masks: dict[str, Any], window: int | None, past: int, tokens
 
     Otherwise, as when an image's tokens see each other, it returns `masks`.
     """
-    full = masks.get("full_attention")
+    full, slots = masks.get("full_attention"), past + tokens
     if masks.keys() - {"full_attention", "sliding_attention"} or "full_attention" not in masks:
         return masks
-    distance = torch.arange(past, past + tokens)[:, None] - torch.arange(past + tokens)
-
-    def allowed(mask: torch.Tensor) -> torch.Tensor:
-        return mask if mask.dtype == torch.bool else mask == 0
-
     given = [mask for mask in masks.values() if mask is not None]
     if not all(
-        torch.is_tensor(m) and m.dim() == 4 and m.shape[2:] == distance.shape for m in given
+        torch.is_tensor(m) and m.dim() == 4 and m.shape[2:] == (tokens, slots) for m in given
     ):
         return masks
-    real = (
-        torch.ones(1, past + tokens, dtype=torch.bool) if full is None else allowed(full)[:, 0, -1]
-    )
+    real = torch.ones(1, slots, dtype=torch.bool) if full is None else _allowed(full[:, 0, -1])
     for kind, mask in masks.items():
-        reach = window if kind == "sliding_attention" and window else past + tokens
-        expected = (distance >= 0) & (distance < reach) & real[:, None, None]
-        if mask is None:
-            agrees = real.all() and reach >= past + tokens
-        else:
-            is_mask = mask.dtype == torch.bool or ((mask == 0) | (mask < -1e4)).all()
-            agrees = is_mask and ((allowed(mask) == expected) | ~real[:, None, past:, None]).all()
-        if not agrees:
+        reach = window if kind == "sliding_attention" and window else slots
+        if not (real.all() and reach >= slots if mask is None else _is_causal(mask, real, reach)):
             return masks
     return None if real.all() else real
 

@@ -1,5 +1,6 @@
 """The forwards that route a decoder and its layers to native code, call by call."""
 
+import os
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,16 @@ logger = logging.get_logger("transformers.lowbit_llm")
 
 # Dynamic and LongRoPE modules rewrite their frequencies in each call.
 _rotary_lock = threading.Lock()
+
+
+def _renew_rotary_lock() -> None:
+    """The thread that held it when the process forked does not exist in the child."""
+    global _rotary_lock
+    _rotary_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_rotary_lock)
 
 _EXACT_ATTENTION = (None, "sdpa", "eager")
 _CHECKPOINTING = "gradient checkpointing is on"

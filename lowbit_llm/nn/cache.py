@@ -94,25 +94,19 @@ class PagedLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self.store.read(self.index, self.slots, 0) if self.store.rows else None
+        return self.store.lend(self.index, self.slots, 0)
 
     @keys.setter
     def keys(self, states: torch.Tensor) -> None:
-        self._overwrite(states, self.values)
+        self.store.replace(self.index, self.slots, 0, states)
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self.store.read(self.index, self.slots, 1) if self.store.rows else None
+        return self.store.lend(self.index, self.slots, 1)
 
     @values.setter
     def values(self, states: torch.Tensor) -> None:
-        self._overwrite(self.keys, states)
-
-    def _overwrite(self, keys: torch.Tensor | None, values: torch.Tensor | None) -> None:
-        if keys is None or values is None or keys.shape != values.shape:
-            raise ValueError("Assigning to a paged cache cannot resize it. Use crop() or reset().")
-        self.slots = 0
-        self.update(keys, values)
+        self.store.replace(self.index, self.slots, 1, states)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.store.require_batch(len(key_states))
@@ -123,21 +117,7 @@ class PagedLayer(CacheLayerMixin):
         """For a layer on its own forward. States are [batch, kv_heads, tokens, head_size]."""
         store, past, end = self.store, self.slots, self.slots + key_states.shape[2]
         store.require_batch(len(key_states))
-
-        def real_tokens(states: torch.Tensor) -> torch.Tensor:
-            by_slot = states.detach().transpose(1, 2).float()
-            if store.real is None:
-                return by_slot.flatten(0, 1).contiguous()
-            return by_slot[store.real_slots(past, end)].contiguous()
-
-        kernels.append(
-            store.rows,
-            self.index,
-            store.counts(0, past),
-            store.counts(past, end),
-            real_tokens(key_states),
-            real_tokens(value_states),
-        )
+        store.write(self.index, past, key_states, value_states)
         self.slots = end
 
         def everything(field: int, new: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 // Routes each call to the kernels of the chosen instruction set.
 #include <cstring>
 #include <new>
+#include <type_traits>
 
 #include "cpu.h"
 #include "target.h"
@@ -36,8 +37,13 @@ const std::vector<NamedTarget>& usable_targets() {
 template <class Call>
 int on_target(int isa, Call call) {
   try {
-    call(*usable_targets()[isa].kernels);
-    return kOk;
+    const Target& target = *usable_targets()[isa].kernels;
+    if constexpr (std::is_void_v<decltype(call(target))>) {
+      call(target);
+      return kOk;
+    } else {
+      return call(target);
+    }
   } catch (const std::bad_alloc&) {
     return kOutOfMemory;
   }
@@ -61,11 +67,10 @@ const char* lowbit_refused_isa() { return kCpu.refused; }
 
 int lowbit_quantize(int isa, int threads, const Matrix* matrix, const Rounding* rounding,
                     const float* source, int64_t first_row, int64_t row_count) {
-  bool finite = true;
-  const int status = on_target(isa, [&](const Target& target) {
-    finite = target.quantize(threads, *matrix, *rounding, source, first_row, row_count);
+  return on_target(isa, [&](const Target& target) {
+    const bool finite = target.quantize(threads, *matrix, *rounding, source, first_row, row_count);
+    return finite ? kOk : kNotFinite;
   });
-  return finite ? status : kNotFinite;
 }
 
 int lowbit_decode_rows(int isa, int threads, const Matrix* matrix, const int64_t* rows,
@@ -103,7 +108,7 @@ int lowbit_rms_norm(int isa, int threads, const Norm* norm, int64_t width, const
 int lowbit_append(int isa, int threads, const Attention* attention, const Sequence* sequences,
                   int64_t sequence_count, const float* keys, const float* values) {
   return on_target(isa, [&](const Target& target) {
-    target.append(threads, *attention, sequences, sequence_count, keys, values);
+    return target.append(threads, *attention, sequences, sequence_count, keys, values);
   });
 }
 
@@ -123,8 +128,9 @@ int lowbit_run_experts(int isa, int threads, const Experts* experts, const float
 
 int lowbit_run_layers(int isa, int threads, const Layer* layers, int64_t layer_count,
                       const Batch* batch) {
-  return on_target(
-      isa, [&](const Target& target) { target.run_layers(threads, layers, layer_count, *batch); });
+  return on_target(isa, [&](const Target& target) {
+    return target.run_layers(threads, layers, layer_count, *batch);
+  });
 }
 
 int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes) {

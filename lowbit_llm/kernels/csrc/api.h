@@ -86,7 +86,14 @@ struct Batch {
   int64_t finished_tokens;
 };
 
-enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kNotFinite = 2 };
+// What a call returns. The last two are flags, of calls that finished but cached something badly.
+enum Status : int32_t {
+  kOk = 0,
+  kOutOfMemory = 1,
+  kNotFinite = 2,
+  kOutsideFloat16 = 4,  // a key or value is too large or too small for float16
+  kKeyOutliers = 8,     // a key's largest values leave the others next to no int8 steps
+};
 
 #if defined(_WIN32)
 #define LOWBIT_API extern "C" __declspec(dllexport)

@@ -10,11 +10,11 @@ struct Target {
   void (*linear)(int, const Matrix&, const float*, int64_t, float*);
   void (*float_linear)(int, const float*, int64_t, int64_t, const float*, int64_t, float*);
   void (*rms_norm)(int, const Norm&, int64_t, const float*, int64_t, float*);
-  void (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
+  int (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
   void (*attend)(int, const Attention&, const Sequence*, int64_t, const float*, float*);
   void (*run_experts)(int, const Experts&, const float*, int64_t, const int64_t*, const float*,
                       float*);
-  void (*run_layers)(int, const Layer*, int64_t, const Batch&);
+  int (*run_layers)(int, const Layer*, int64_t, const Batch&);
   void (*read_memory)(int, const uint8_t*, int64_t);
   int64_t (*multiply_peak)(int, int64_t);
 };

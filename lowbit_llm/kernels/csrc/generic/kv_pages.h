@@ -33,6 +33,16 @@ LOWBIT_INLINE void with_cache_element(const Attention& attention, Visit&& visit)
 LOWBIT_INLINE Floats load_cached(const uint16_t* from) { return load_halves(from); }
 LOWBIT_INLINE Floats load_cached(const int8_t* from) { return load_int8s(from); }
 
+// NaN if any value is not finite, so that an int8 cache passes that on through its scale.
+inline float largest_magnitude(const float* head, int size) {
+  Floats largest = {}, poison = {};
+  for (int i = 0; i < size; i += kLanes) {
+    largest = greater(largest, magnitude(load<Floats>(head + i)));
+    poison += load<Floats>(head + i) * 0.f;
+  }
+  return largest_lane(largest) + fold_lanes<1>(poison)[0];
+}
+
 // Each returns the scale by which the stored values must be multiplied.
 inline float round_for_cache(const float* head, int size, uint16_t* stored) {
   for (int i = 0; i < size; i += kLanes) {
@@ -42,15 +52,32 @@ inline float round_for_cache(const float* head, int size, uint16_t* stored) {
 }
 
 inline float round_for_cache(const float* head, int size, int8_t* stored) {
-  Floats largest = {};
-  for (int i = 0; i < size; i += kLanes)
-    largest = greater(largest, magnitude(load<Floats>(head + i)));
-  const float scale = largest_lane(largest) / 127, inverse = scale > 1e-35f ? 1 / scale : 0;
+  const float scale = largest_magnitude(head, size) / 127, inverse = scale > 1e-35f ? 1 / scale : 0;
   for (int i = 0; i < size; i += kLanes) {
     const Ints rounded = round_to_ints(load<Floats>(head + i) * inverse);
     for (int lane = 0; lane < kLanes; ++lane) stored[i + lane] = static_cast<int8_t>(rounded[lane]);
   }
   return scale;
+}
+
+// Below this, float16 keeps fewer than six bits of a head's largest value.
+constexpr float kSmallestHalfHead = 0x1p-19f;
+
+inline bool fits_float16(const float* head, int size) {
+  const float largest = largest_magnitude(head, size);
+  return largest <= 65504.f && (largest >= kSmallestHalfHead || largest == 0);
+}
+
+// Whether most values of a head are left with one int8 step or none. Of normally distributed ones,
+// 2% are, and it takes an outlier of 60 standard deviations to get here.
+inline bool has_outliers(const float* head, int size) {
+  const float least = largest_magnitude(head, size) * (1.5f / 127);
+  Ints crushed = {};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats values = magnitude(load<Floats>(head + i));
+    crushed -= (values < least) & (values > 0);
+  }
+  return 2 * fold_lanes<1>(crushed)[0] > size;
 }
 
 inline void append_head(const Attention& attention, const Sequence& sequence, int64_t kv_head,
@@ -72,10 +99,17 @@ inline void append_head(const Attention& attention, const Sequence& sequence, in
   });
 }
 
-// Calls body(sequence, kv_head, position in the sequence, token of the batch) for each new token.
-template <class Body>
-void for_each_new_head(Worker& worker, const Attention& attention, const Sequence* sequences,
-                       int64_t sequence_count, Body&& body) {
+struct KeyAndValue {
+  const float *key, *value;
+};
+
+// Caches what prepare(kv_head, token of the batch) gives for each new token, and adds to `status`
+// the flags for what the cache cannot hold well.
+template <class Prepare>
+void append_new_heads(Worker& worker, const Attention& attention, const Sequence* sequences,
+                      int64_t sequence_count, std::atomic<int>& status, Prepare&& prepare) {
+  // Healthy models give single tokens extreme keys. Outliers do harm when most tokens have them.
+  constexpr int kTokensToJudge = 8;
   // Tokens of one head share cache lines, so a worker takes a page of them at a time.
   int64_t most_pages = 0;
   for (int64_t i = 0; i < sequence_count; ++i) {
@@ -89,21 +123,32 @@ void for_each_new_head(Worker& worker, const Attention& attention, const Sequenc
     for (const Sequence* earlier = sequences; earlier != &sequence; ++earlier)
       first_token += earlier->tokens;
     const int64_t page_start = (sequence.past / kPageTokens + run % most_pages) * kPageTokens;
+    const int64_t begin = std::max(page_start, sequence.past);
     const int64_t end = std::min(page_start + kPageTokens, sequence.past + sequence.tokens);
-    for (int64_t position = std::max(page_start, sequence.past); position < end; ++position) {
-      body(sequence, kv_head, position, first_token + position - sequence.past);
+    int with_outliers = 0;
+    for (int64_t position = begin; position < end; ++position) {
+      const KeyAndValue head = prepare(kv_head, first_token + position - sequence.past);
+      append_head(attention, sequence, kv_head, position, head.key, head.value);
+      if (attention.int8_cache) {
+        with_outliers += has_outliers(head.key, attention.head_size);
+      } else if (!fits_float16(head.key, attention.head_size) ||
+                 !fits_float16(head.value, attention.head_size)) {
+        status |= kOutsideFloat16;
+      }
     }
+    if (end - begin >= kTokensToJudge && 2 * with_outliers > end - begin) status |= kKeyOutliers;
   });
 }
 
-inline void append(int threads, const Attention& attention, const Sequence* sequences,
-                   int64_t sequence_count, const float* keys, const float* values) {
+inline int append(int threads, const Attention& attention, const Sequence* sequences,
+                  int64_t sequence_count, const float* keys, const float* values) {
+  std::atomic<int> status{kOk};
   run_team(threads, [&](Worker& worker) {
-    for_each_new_head(
-        worker, attention, sequences, sequence_count,
-        [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
+    append_new_heads(
+        worker, attention, sequences, sequence_count, status, [&](int64_t kv_head, int64_t token) {
           const int64_t at = (token * attention.kv_heads + kv_head) * attention.head_size;
-          append_head(attention, sequence, kv_head, position, keys + at, values + at);
+          return KeyAndValue{keys + at, values + at};
         });
   });
+  return status;
 }

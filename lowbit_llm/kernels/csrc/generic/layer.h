@@ -47,6 +47,8 @@ class LayerRun {
                   [&](Destination to) { run_mlp(worker, layer, hidden, finished, to); });
   }
 
+  mutable std::atomic<int> status{kOk};
+
  private:
   static constexpr int kFewTokens = 4, kTokensAhead = 4;
 
@@ -123,26 +125,25 @@ class LayerRun {
       rotate_head(head, table.cos + token * table.size, table.sin + token * table.size, table.size,
                   layer.rotary_interleaved);
     };
-    for_each_new_head(
-        worker, attention, batch.sequences, batch.sequence_count,
-        [&](const Sequence& sequence, int64_t kv_head, int64_t position, int64_t token) {
-          float* qkv = wide_ + token * wide_stride_;
-          float* key = qkv + (attention.heads + kv_head) * size;
-          const float* value = key + attention.kv_heads * size;
-          // A head's tokens lie too far apart for the CPU to foresee.
-          for (int64_t at = 0; at < size; at += kLineBytes / sizeof(float)) {
-            const int64_t ahead = (kTokensAhead * wide_stride_ + at) * sizeof(float);
-            for (int64_t head = 0; head < group; ++head)
-              prefetch(qkv + (kv_head * group + head) * size, ahead);
-            prefetch(key, ahead);
-            prefetch(value, ahead);
-          }
-          for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-            prepare_head(qkv + head * size, layer.query_norm, token);
-          }
-          prepare_head(key, layer.key_norm, token);
-          append_head(attention, sequence, kv_head, position, key, value);
-        });
+    append_new_heads(worker, attention, batch.sequences, batch.sequence_count, status,
+                     [&](int64_t kv_head, int64_t token) {
+                       float* qkv = wide_ + token * wide_stride_;
+                       float* key = qkv + (attention.heads + kv_head) * size;
+                       const float* value = key + attention.kv_heads * size;
+                       // A head's tokens lie too far apart for the CPU to foresee.
+                       for (int64_t at = 0; at < size; at += kLineBytes / sizeof(float)) {
+                         const int64_t ahead = (kTokensAhead * wide_stride_ + at) * sizeof(float);
+                         for (int64_t head = 0; head < group; ++head)
+                           prefetch(qkv + (kv_head * group + head) * size, ahead);
+                         prefetch(key, ahead);
+                         prefetch(value, ahead);
+                       }
+                       for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+                         prepare_head(qkv + head * size, layer.query_norm, token);
+                       }
+                       prepare_head(key, layer.key_norm, token);
+                       return KeyAndValue{key, value};
+                     });
   }
 
   const int64_t hidden_size_, attended_size_, wide_stride_;
@@ -157,7 +158,7 @@ class LayerRun {
   float* const own_rows_;  // per worker: [kFewTokens][hidden_size_]
 };
 
-inline void run_layers(int threads, const Layer* layers, int64_t layer_count, const Batch& batch) {
+inline int run_layers(int threads, const Layer* layers, int64_t layer_count, const Batch& batch) {
   int64_t tokens = 0;
   for (int64_t i = 0; i < batch.sequence_count; ++i) tokens += batch.sequences[i].tokens;
   const int64_t finished = batch.finished_tokens < 0 ? tokens : batch.finished_tokens;
@@ -175,4 +176,5 @@ inline void run_layers(int threads, const Layer* layers, int64_t layer_count, co
       layer_run.run(worker, layers[i], batch, tokens, i + 1 == layer_count ? finished : tokens);
     }
   });
+  return layer_run.status;
 }
