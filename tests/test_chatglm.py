@@ -1,5 +1,6 @@
 """ChatGLM checkpoints in their original layouts, against what their own code gave."""
 
+import ast
 import base64
 import inspect
 import json
@@ -16,6 +17,8 @@ import lowbit_llm
 from lowbit_llm import AutoModel, AutoTokenizer
 from lowbit_llm.batching.job import Listener
 from lowbit_llm.batching.scheduler import Scheduler
+from lowbit_llm.chat.history import to_messages
+from lowbit_llm.chatglm.dialects import ChatGLM3Dialect
 from lowbit_llm.serve.planner import Planner
 from lowbit_llm.serve.protocol import ChatRequest, parse
 
@@ -52,6 +55,11 @@ def recorded(request, folders, shared_data):
 def chatglm2(folders):
     model = AutoModel.from_pretrained(folders[2], load_in_4bit=True, trust_remote_code=True)
     return model, AutoTokenizer.from_pretrained(folders[2])
+
+
+@pytest.fixture(scope="module")
+def chatglm3(folders):
+    return AutoModel.from_pretrained(folders[3])
 
 
 def rewritten(source, target, edit_tensors=None, **config_fields):
@@ -280,6 +288,8 @@ def test_glm4(folders, tmp_path):
         )
         assert cache.token_ids[:6] == [260, 262, 265, 10, 256, 266]
         assert [message["role"] for message in history] == ["user", "assistant"]
+    with pytest.raises(ValueError, match="whitespace characters in a row"):
+        tokenizer.encode(" " * 1_100_000 + "a")
     tools = [{"role": "system", "content": "", "tools": []}]
     assert model.process_response('sum\n{"a": [1]}', tools)[0] == {
         "name": "sum",
@@ -309,10 +319,46 @@ def test_glm4(folders, tmp_path):
         ),
     ],
 )
-def test_chatglm3_tool_calls_are_parsed_and_never_run(folders, output, has_tools, response):
+def test_chatglm3_tool_calls_are_parsed_and_never_run(chatglm3, output, has_tools, response):
     history = [{"role": "system", "content": "", "tools": []}] if has_tools else []
-    found, updated = AutoModel.from_pretrained(folders[3]).process_response(output, history)
+    found, updated = chatglm3.process_response(output, history)
     assert found == response and len(updated) == len(history) + 1 + output.count("<|assistant|>")
+
+
+def test_a_streamed_tool_call_is_not_parsed_at_every_token(monkeypatch):
+    text = "sum\n```python\ntool_call(a=[\n" + "1,\n" * 50 + "])\n```"
+    parsed, honest = [], ast.parse
+    monkeypatch.setattr(ast, "parse", lambda *a, **k: parsed.append(1) or honest(*a, **k))
+    for end in range(len(text) + 1):
+        response, _ = ChatGLM3Dialect.read_reply(text[:end], [{"role": "system", "tools": []}])
+    assert response["parameters"] == {"a": [1] * 50} and len(parsed) < 5
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_text_parts_work_and_nothing_is_dropped_in_silence(chatglm2):
+    model, tokenizer = chatglm2
+    said = {"role": "user", "content": [{"type": "text", "text": "山"}]}
+    assert tokenizer.build_prompt("水", [said]) == tokenizer.build_prompt(
+        "水", [said | {"content": "山"}]
+    )
+    reply = model.chat(tokenizer, "水", [said], **GREEDY)[0]
+    assert (
+        reply
+        == model.chat(tokenizer, "水", [said | {"content": "山"}], temperature=0, max_new_tokens=8)[
+            0
+        ]
+    )
+    with pytest.warns(UserWarning, match="leaves out 'name'"):
+        model.chat(tokenizer, "水", [said | {"name": "Ada"}], **GREEDY)
+    with pytest.raises(ValueError, match="does not take inputs_embeds"):
+        next(model.stream_generate(IDS, inputs_embeds=torch.ones(1)))
+
+
+def test_the_round_template_numbers_its_rounds(chatglm2):
+    tokenizer, pairs = chatglm2[1], [("a", "b"), ("c", "d")]
+    messages = [*to_messages(pairs), {"role": "user", "content": "e"}]
+    text = tokenizer.apply_chat_template(messages, tokenize=False)
+    assert text == "[gMASK]sop" + tokenizer.build_prompt("e", pairs)
 
 
 @pytest.mark.parametrize(

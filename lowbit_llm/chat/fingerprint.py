@@ -32,6 +32,7 @@ _KNOWN_PACKAGES = (
 _BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {"_is_hf_initialized"}
 # Dynamic RoPE and LongRoPE rewrite these in a forward, from an `original_inv_freq` that stays.
 _ROTARY_STATE = ("inv_freq", "max_seq_len_cached")
+_PLAIN = int, float, str, type(None), torch.dtype
 
 
 class Fingerprint(NamedTuple):
@@ -113,6 +114,7 @@ class _Survey:
         self.has_users_code = False
         self._places: dict[int, int] = {}  # of those tensors, in the order in which they were met
         self._configs: dict[int, str] = {}
+        self._classes: dict[type, object] = {}
         self._note_code(*torch_module._global_forward_hooks.values())
         self._note_code(*torch_module._global_forward_pre_hooks.values())
         self.structure = [
@@ -135,17 +137,22 @@ class _Survey:
         if any(kind in str(state.get("rope_type")) for kind in ("dynamic", "longrope")):
             names = [n for n in state if "original" in n or not n.endswith(_ROTARY_STATE)]
             state = {name: state[name] for name in names}
-        stock: Any = stock_class(module)
-        self._note_code(stock.forward)
-        return [stock.__qualname__, _origin(type(module).forward), self._value(state)]
+        return [self._class_of(module), self._value(state)]
+
+    def _class_of(self, module: nn.Module) -> object:
+        if (kind := type(module)) not in self._classes:
+            stock: Any = stock_class(module)
+            self._note_code(stock.forward)
+            self._classes[kind] = stock.__qualname__, _origin(kind.forward)
+        return self._classes[kind]
 
     def _value(self, value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str | torch.dtype):
+        if isinstance(value, _PLAIN):
             return value
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
             place = self._places.setdefault(id(value), len(self._places))
-            return place, str(value.dtype), tuple(value.shape), value.device.type
+            return place, str(value.dtype), value.shape, value.is_cpu
         if isinstance(value, list | tuple):
             return list(map(self._value, value))
         if isinstance(value, dict):

@@ -70,7 +70,11 @@ class ChatGLM3Dialect(_ChatGLMDialect):
     @staticmethod
     def parse_parameters(content: str) -> Any:
         """From `tool_call(name=literal, ...)` between fence lines. Nothing is run."""
-        call = ast.parse("\n".join(content.strip().split("\n")[1:-1]).strip(), mode="eval").body
+        source, _, fence = content.strip().partition("\n")[2].rpartition("\n")
+        # A stream asks after every token, and parsing all of an unfinished call each time is slow.
+        if not (fence.lstrip().startswith("`") or source.rstrip().endswith(")")):
+            raise ValueError("the call is not finished")
+        call = ast.parse(source.strip(), mode="eval").body
         if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
             raise ValueError("not a call with keyword arguments")
         return {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}

@@ -25,6 +25,9 @@ _GLM4_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# tiktoken runs out of stack, and panics, on a run of about a million.
+_MOST_WHITESPACE = 500_000
+_ENDLESS_WHITESPACE = re.compile(rf"(?<!\s)\s{{{_MOST_WHITESPACE + 1}}}")
 # For `apply_chat_template`, where the folder has no template.
 _ROUND_TEMPLATE = (
     "[gMASK]sop{% set rounds = namespace(count=0) %}{% for m in messages %}"
@@ -273,6 +276,11 @@ class ChatGLM4Tokenizer(_GLMTokenizer):
         return len(self._ranks)
 
     def _tokenize(self, text: str, **kwargs: Any) -> list[bytes]:
+        if _ENDLESS_WHITESPACE.search(text):
+            raise ValueError(
+                f"The text has more than {_MOST_WHITESPACE:,} whitespace characters in a row, "
+                "which this tokenizer cannot take. Remove them."
+            )
         return self._encoding.decode_tokens_bytes(self._encoding.encode_ordinary(text))
 
     def convert_tokens_to_ids(self, tokens: Any) -> Any:
