@@ -280,6 +280,19 @@ def test_after_an_edit_of_the_model_the_history_is_read_again(model, tokenizer, 
     assert chat.stats[-1].reused_tokens > 20
 
 
+def test_the_scheduler_forgets_its_prefixes_after_an_edit(model, tokenizer):
+    model = copy.deepcopy(model)
+
+    def edit_once(index, result):
+        if not done:
+            swap_mlps(model)
+        done.append(result)
+
+    done, prompts = [], ["the same prompt"] * 3
+    lowbit_llm.generate_many(model, tokenizer, prompts, max_streams=1, on_result=edit_once, **PLAIN)
+    assert [result.cached_tokens > 0 for result in done] == [False, False, True]
+
+
 def test_nothing_is_reused_that_a_hook_may_have_changed(chat, model):
     strength = [1.0]
     with model.model.layers[0].register_forward_hook(lambda _, __, out: out * strength[0]):

@@ -151,10 +151,10 @@ def test_the_end_of_a_turn_is_read_from_the_template(marked, turn, stops):
     assert Dialect(marked).stop_ids({"chat_template": template}) == [258, *stops]
 
 
-def test_a_chat_ends_where_its_template_ends_a_turn(model, marked, monkeypatch):
+def test_a_chat_ends_where_its_template_ends_a_turn(model, marked):
     options = {"max_new_tokens": 4, "sequence_bias": [[[259], 99.0]]}
     template = TEMPLATE.replace("</s>", "<end>")
     chat = Chat(model, marked, chat_template=template, **options)
     assert chat.send("hi") == "" and chat.stats[0].new_tokens == 1
-    monkeypatch.setattr(marked, "chat_template", template)
-    assert generate_many(model, marked, [HI], **options)[0].token_ids == [259]
+    results = generate_many(model, marked, [HI, "hi"], chat_template=template, **options)
+    assert [result.token_ids for result in results] == [[259], [259] * 4]

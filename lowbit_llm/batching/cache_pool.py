@@ -58,6 +58,13 @@ class CachePool:
     def new_cache(self) -> ChatCache:
         return ChatCache(self._model, self._identity)
 
+    def follow_model(self) -> bool:
+        """Forgets every prefix if the model has changed, and says so. No cache may be in use."""
+        before, self._identity = self._identity, fingerprint(self._model)
+        if self._identity != before:
+            self._idle, self.idle_tokens = [], 0
+        return self._identity != before
+
     def cache_for(self, tokens: list[int], in_use: Iterable[ChatCache]) -> ChatCache:
         """A cache with the longest prefix of `tokens` that any other has."""
         caches = [*in_use, *self._idle]

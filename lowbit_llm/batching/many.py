@@ -100,10 +100,7 @@ def generate_many(
     budget = size_in_bytes(cache_budget, "cache_budget")
     scheduler = Scheduler(model, max_streams, budget, CHUNK_TOKENS)
     collector, continuation = _Collector(), decode_continuation(tokenizer)
-    limit, stop_ids = (
-        min(scheduler.token_limit, token_limit(model, for_generate)),
-        dialect.stop_ids(),
-    )
+    limit = min(scheduler.token_limit, token_limit(model, for_generate))
 
     def checked_ids(index: int) -> "array[int]":
         with _naming_prompt(index):
@@ -117,6 +114,7 @@ def generate_many(
     def job_of(index: int) -> Job:
         is_text, ids = isinstance(prompts[index], str), encoded[index].tolist()
         own = for_generate if is_text else dialect.default_options | for_generate
+        stop_ids = dialect.text_stop_ids() if is_text else dialect.stop_ids(for_template)
         with _naming_prompt(index):
             decoding = plan_reply(model, ids, own, stop_ids, limit)
         decode = continuation if is_text else dialect.plain_text

@@ -61,7 +61,10 @@ def _failing_alone(job: Job) -> Iterator[None]:
 
 
 class Scheduler:
-    """One thread calls `step`. Any thread may call `submit`. The model must not change."""
+    """One thread calls `step`. Any thread may call `submit`.
+
+    The model may be edited only while no reply is running.
+    """
 
     @torch.no_grad()
     def __init__(
@@ -74,8 +77,7 @@ class Scheduler:
             raise ValueError(f"max_streams must be 1 or more, not {max_streams!r}.")
         self._model, self._max_streams, self._prefill_tokens = model, max_streams, prefill_tokens
         self.pool = CachePool(model, cache_budget)
-        is_fused = FusedStepper.applies(model, self.pool.new_cache())
-        self._shared_pass = SharedPass(model) if is_fused else None
+        self._shared_pass = self._new_shared_pass()
         self._boundary, keeps_changing = rope_boundary(model.config)
         # Past its boundary, a dynamic rotary embedding remembers the longest text of any request.
         window = self._boundary if keeps_changing else token_limit(model, {})
@@ -87,6 +89,10 @@ class Scheduler:
         self._overtakes = 0  # of the job that has waited longest for memory
         self._is_oldest_turn = False
         self.preemptions = self.shared_pass_failures = 0
+
+    def _new_shared_pass(self) -> SharedPass | None:
+        is_fused = FusedStepper.applies(self._model, self.pool.new_cache())
+        return SharedPass(self._model) if is_fused else None
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -106,6 +112,8 @@ class Scheduler:
     @torch.no_grad()
     def step(self) -> None:
         self._update_queues()
+        if self._waiting and not self._running and self.pool.follow_model():
+            self._shared_pass = self._new_shared_pass()
         self._admit()
         decoding = [stream for stream in self._running if stream.is_decoding]
         pieces = self._read_prompts(self._prefill_tokens if decoding else CHUNK_TOKENS)
