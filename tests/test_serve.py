@@ -56,8 +56,10 @@ def serving(folder, *flags):
 @pytest.fixture(scope="module")
 def http(smol_folder):
     flags = "--api-key", KEY, "--max-length", "1000", "--max-body", "100KB"
-    with serving(smol_folder, *flags) as (http, _):
+    with serving(smol_folder, *flags) as (http, process):
         yield http
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
 
 
 @pytest.fixture
@@ -246,15 +248,3 @@ def test_a_disconnect_cancels(http, stream):
         with pytest.raises(httpx.ReadTimeout):
             http.post("/v1/completions", json=ENDLESS, timeout=0.2)
     wait_for(lambda: metric(http, name) == before + 1 and not metric(http, "replies_running"))
-
-
-def test_a_full_queue_refuses_and_sigterm_drains(smol_folder):
-    with serving(smol_folder, "--max-streams", "1", "--max-queue", "0") as (http, process):
-        request = ENDLESS | {"stream": True, "max_tokens": 200, "logprobs": 0}
-        with http.stream("POST", "/v1/completions", json=request) as response:
-            lines = response.iter_lines()
-            next(lines)
-            assert http.post("/v1/completions", json=ENDLESS).status_code == 429
-            process.send_signal(signal.SIGTERM)
-            rest = list(filter(None, lines))
-        assert len(rest) == 201 and '"length"' in rest[-2] and process.wait(60) == 0

@@ -87,6 +87,13 @@ def test_replies_are_split(model, wish, fields, expected):
     assert answer(model, wish, **fields) == expected
 
 
+def test_a_run_of_white_space_is_not_held_back(model):
+    """What the reader holds, it searches again for every token."""
+    reader = planned(model, byte_tokenizer(), tools=TOOLS).reader
+    shown = [delta["content"] for _ in range(300) for delta in reader.read(" ", False)]
+    assert len("".join(shown)) > 250
+
+
 def test_a_tokenizers_own_response_template(model):
     fields = {
         "thinking": {"open": "[T]", "close": "[/T]", "content": "text"},

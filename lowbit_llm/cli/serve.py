@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=48,
         help="read from new prompts between two tokens of running replies (default: 48)",
     )
+    add(
+        "--drain-seconds",
+        type=count(0),
+        default=20,
+        help="for open replies to finish after SIGTERM or Ctrl-C (default: 20)",
+    )
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -46,9 +52,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        import uvicorn
-
         from ..serve.app import Settings, create_app
+        from ..serve.connections import Server
     except ImportError as error:
         raise ImportError(f"{error}. In the checkout, run: pip install '.[serve]'") from None
     if arguments.api_key == "":
@@ -70,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         app = create_app(model, tokenizer, settings)
         host = f"[{arguments.host}]" if listener.family == socket.AF_INET6 else arguments.host
         note(f"Serving at http://{host}:{listener.getsockname()[1]}/v1")
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on"))
+        server = Server(app, arguments.drain_seconds, app.state.engine.stop)
         # uvicorn drains, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         server.run([listener])

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,12 @@ from starlette.requests import ClientDisconnect
 from ..batching.scheduler import Scheduler
 from .engine import Engine
 from .exchange import Exchange
+from .grammar_trial import STACK_BYTES
 from .planner import Planner
 from .protocol import ApiError, ChatRequest, CompletionRequest, GenerationRequest, parse
 from .responses import Responder
+
+_SMALL_BODY_BYTES = 32 << 10
 
 
 @dataclass
@@ -45,8 +49,11 @@ class Service:
         )
         self.token_limit = min(scheduler.token_limit, settings.max_length or scheduler.token_limit)
         self._planner = Planner(model, tokenizer, self.token_limit, settings.drafting)
-        # Tokenizing can take a while, and tokenizers are not safe to share among many threads.
-        self._planning = ThreadPoolExecutor(1, "planner")
+        # A grammar that passed its trial must fit the stacks of our threads, on any system.
+        threading.stack_size(2 * STACK_BYTES)
+        # A long text or a schema can take seconds to prepare, which other requests do not wait for.
+        self._quick_planning = ThreadPoolExecutor(1, "planner")
+        self._slow_planning = ThreadPoolExecutor(2, "slow-planner")
         self._being_planned = 0
         self._watchers: set[asyncio.Task[None]] = set()
         self.engine = Engine(scheduler, settings.max_streams + settings.max_queue)
@@ -64,25 +71,29 @@ class Service:
             raise too_large
         try:
             async for chunk in request.stream():
-                if len(body := body + chunk) > limit:
+                body += chunk
+                if len(body) > limit:
                     raise too_large
         except ClientDisconnect:
             raise ApiError(400, "The body was cut short.") from None
         return bytes(body)
 
-    async def _start(self, request: GenerationRequest) -> tuple[Exchange, Responder]:
-        self.engine.require_room(1 + self._being_planned)
+    async def _start(
+        self, request: GenerationRequest, body_bytes: int = 0
+    ) -> tuple[Exchange, Responder]:
+        self.engine.require_room(request.replies, self._being_planned)
+        has_schema = request.response_format or getattr(request, "tools", None)
+        is_slow = has_schema or body_bytes > _SMALL_BODY_BYTES
+        planning = self._slow_planning if is_slow else self._quick_planning
         top_logprobs = request.logprobs if isinstance(request, CompletionRequest) else None
         if isinstance(request, ChatRequest) and request.logprobs:
             top_logprobs = request.top_logprobs or 0
         exchange, loop = Exchange(self.engine, top_logprobs), asyncio.get_running_loop()
-        self._being_planned += 1
+        self._being_planned += request.replies
         try:
-            choices = await loop.run_in_executor(
-                self._planning, self._planner.plan, request, exchange
-            )
+            choices = await loop.run_in_executor(planning, self._planner.plan, request, exchange)
         finally:
-            self._being_planned -= 1
+            self._being_planned -= request.replies
         exchange.start(choices)
         return exchange, Responder(request, exchange, self._settings.model_name, self._token_bytes)
 
@@ -104,8 +115,8 @@ class Service:
         task.add_done_callback(self._watchers.discard)
 
     async def _answer(self, http: Request, kind: type[GenerationRequest]) -> Response:
-        request = parse(kind, await self._body(http))
-        exchange, responder = await self._start(request)
+        request = parse(kind, body := await self._body(http))
+        exchange, responder = await self._start(request, len(body))
         self._cancel_on_disconnect(http, exchange)
         if not request.stream:
             return JSONResponse(await responder.whole())
@@ -174,6 +185,7 @@ def create_app(model: Any, tokenizer: Any, settings: Settings) -> FastAPI:
     guarded.get("/v1/models/{name:path}")(service.model)
     guarded.get("/metrics")(service.metrics)
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.engine = service.engine
     app.include_router(guarded)
     app.get("/health")(service.health)
     app.add_exception_handler(ApiError, service.refuse)

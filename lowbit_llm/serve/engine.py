@@ -72,14 +72,22 @@ class Engine:
         )
         self._thread.start()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+    def _stopped(self) -> ApiError:
+        if self._is_stopping:
+            return ApiError(503, "The server is shutting down. Send the request again later.")
+        return ApiError(503, "The scheduler has stopped. Restart the server.")
 
-    def require_room(self, replies: int) -> None:
-        if not self.is_alive:
-            raise ApiError(503, "The scheduler has stopped. Restart the server.")
-        if len(self._open) + replies > self._max_replies:
+    def require_room(self, replies: int, promised: int = 0) -> None:
+        """`promised` places are for requests that have not been submitted yet."""
+        if self._is_stopping or not self._thread.is_alive():
+            raise self._stopped()
+        if replies > self._max_replies:
+            message = (
+                f"The request asks for {replies} replies, and this server holds "
+                f"{self._max_replies} at most. Lower n, or send fewer prompts."
+            )
+            raise ApiError(400, message, "n")
+        if len(self._open) + promised + replies > self._max_replies:
             message = f"The server holds {self._max_replies} replies at most. Try again later."
             raise ApiError(429, message, code="rate_limit_exceeded")
 
@@ -96,6 +104,7 @@ class Engine:
         self.metrics.count(job)
 
     def stop(self) -> None:
+        """Ends the open replies with an error, after the current step."""
         self._is_stopping = True
         self._has_work.set()
         self._thread.join()
@@ -111,4 +120,4 @@ class Engine:
                     self._has_work.wait()
         finally:
             for job in list(self._open):
-                job.end("error", ApiError(503, "The scheduler has stopped. Restart the server."))
+                job.end("error", self._stopped())

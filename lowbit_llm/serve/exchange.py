@@ -93,7 +93,7 @@ class Exchange(Listener):
                 if isinstance(error, ApiError):
                     raise error
                 logger.error("A reply failed.", exc_info=error)
-                raise ApiError(500, f"The reply failed: {error!r:.300}")
+                raise ApiError(500, f"The reply failed. {type(error).__name__}: {error!s:.500}")
             update.deltas = choice.reader.read(text, is_last) if text or is_last else []
             if is_last:
                 unfinished -= 1

@@ -11,6 +11,7 @@ import numpy
 import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from .grammar_trial import require_affordable
 from .protocol import ApiError
 
 Schema = dict[str, Any]
@@ -18,6 +19,8 @@ Schema = dict[str, Any]
 # Small models never stop writing white space where it is free.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _TRIGGER_TOKENS = 16
+# Each token of a constant costs time by the constant's whole length, in which no reply grows.
+_LONGEST_STRING = 32_000
 
 
 def _piece_bytes(piece: str | bytes | None) -> bytes:
@@ -48,19 +51,34 @@ def byte_vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> LLTokeniz
     return LLTokenizer(TokenizerWrapper(described), size, stop_ids)
 
 
+def _longest_string(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return max(map(_longest_string, value), default=0)
+    return len(value) if isinstance(value, str) else 0
+
+
 def json_rule(name: str, schema: Schema) -> str:
     """A rule of a Lark grammar. Each schema is its own document, so its references hold."""
+    if _longest_string(schema) > _LONGEST_STRING:
+        raise ApiError(400, f"A string in a schema may have {_LONGEST_STRING} characters at most.")
     return f"{name}: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}\n"
 
 
 def compile_grammar(vocabulary: LLTokenizer, rules: str, param: str) -> LLMatcher:
     """`rules` define `value`."""
-    grammar = "start: SPACE? value\nSPACE: /[ \\n]{1,2}/\n" + rules
-    matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0)
-    if matcher.is_error():
+    grammar = LLMatcher.grammar_from_lark("start: SPACE? value\nSPACE: /[ \\n]{1,2}/\n" + rules)
+    try:
+        require_affordable(grammar)
+    except OverflowError as error:
+        problem = str(error)
+    else:
+        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        if not matcher.is_error():
+            return matcher
         problem = matcher.get_error().partition("\n")[0][:300]
-        raise ApiError(400, f"The schema in {param} cannot be enforced: {problem}", param)
-    return matcher
+    raise ApiError(400, f"The schema in {param} cannot be enforced: {problem}", param)
 
 
 class Constraint:

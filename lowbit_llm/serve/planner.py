@@ -1,23 +1,27 @@
 """From a request to the replies that it asks for: prompts, options, grammars and readers."""
 
+import copy
+import inspect
 import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, product
 from typing import Any
 
+from jinja2 import TemplateError
 from llguidance import LLTokenizer
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
-from ..batching.job import Job, Listener, decode_continuation, plan_reply
+from ..batching.job import Job, Listener, check_prompt, decode_continuation, plan_reply
 from ..chat.dialect import dialect_of
 from ..chat.history import Message
 from ..chat.options import WindowFullError
 from . import tools
 from .grammar import Constraint, byte_vocabulary, compile_grammar, json_rule
 from .protocol import (
-    MOST_CHOICES,
     ApiError,
     ChatMessage,
     ChatRequest,
@@ -28,8 +32,12 @@ from .reading import THINK_CLOSE, THINK_OPEN, MessageReader, Reader, tagged_temp
 from .sampling import generate_options
 
 _PROMPT_END_TOKENS = 64
-# Arguments of `apply_chat_template` itself. A client's template would be code that we run.
-_NOT_VARIABLES = {"chat_template", "tools", "tokenize", "add_generation_prompt", "return_dict"}
+# Arguments of `apply_chat_template` itself: a client's template would be code that we run. And the
+# special tokens, which a template writes for each message, however long a client makes them.
+_NOT_VARIABLES = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
+} - {"documents"}
 
 
 @dataclass
@@ -55,17 +63,18 @@ def _message(given: ChatMessage) -> Message:
 def _alternating(messages: list[Message]) -> list[Message]:
     """For templates that know only users and assistants, in turn."""
     merged: list[Message] = []
-    for message in messages:
-        role = "user" if message["role"] == "system" else message["role"]
-        if merged and merged[-1]["role"] == role == "user":
-            merged[-1]["content"] += "\n\n" + message["content"]
-        else:
-            merged.append(message | {"role": role})
+    for is_user, group in groupby(messages, lambda each: each["role"] in ("system", "user")):
+        run = list(group)
+        if is_user:
+            run = [run[0] | {"role": "user", "content": "\n\n".join(m["content"] for m in run)}]
+        merged += run
     return merged
 
 
 def _format_rules(request: GenerationRequest) -> str | None:
     format = request.response_format
+    if format is not None and format.json_schema is not None and format.type != "json_schema":
+        raise ApiError(400, 'A json_schema needs the type "json_schema".', "response_format")
     if format is None or format.type == "text":
         return None
     if format.type == "json_object":
@@ -104,15 +113,28 @@ class Planner:
         except (ValueError, TypeError, RecursionError) as error:
             raise ApiError(400, str(error)) from None
 
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Tokenizing takes a hundred times a text's size, so ever longer beginnings are tried."""
+        size = 8 * self._limit
+        while 2 * size < len(text):
+            # With a margin, since the cut can change the tokens before it.
+            if len(self._tokenizer.encode(text[:size], verbose=False)) > 1.1 * self._limit + 64:
+                raise WindowFullError(
+                    f"The prompt is too long: prompt and reply may have {self._limit} tokens "
+                    "together. Shorten it."
+                )
+            size *= 2
+
     def _jobs(
         self,
         request: GenerationRequest,
-        prompt: list[int],
+        prompts: list[list[int]],
         listener: Listener,
         decode: Callable[[list[int]], str],
         rules: str | None,
         trigger: str | None = None,
     ) -> list[Job]:
+        """`n` for each prompt."""
         is_chat, matcher = isinstance(request, ChatRequest), None
         defaults = self._drafting | (self._dialect.default_options if is_chat else {})
         if rules is not None:
@@ -121,53 +143,73 @@ class Planner:
             param = "tools" if _format_rules(request) is None else "response_format"
             matcher = compile_grammar(self.vocabulary, rules, param)
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        jobs = []
-        for index in range(request.n or 1):
-            options = generate_options(request, self._model, defaults, len(prompt))
+        options = generate_options(request, self._model, defaults)
+        repeats = trigger == tools.CALL_OPEN
+        if repeats and getattr(request, "parallel_tool_calls", None) is False:
+            stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
+            options["stop_strings"] = [*stops, tools.CALL_CLOSE]
+        jobs, stop_ids, held_back = [], self._dialect.stop_ids(), self._dialect.held_back
+        for prompt, index in product(prompts, range(request.n or 1)):
+            processors = copy.deepcopy(options["logits_processor"])
             if matcher is not None:
-                repeats = trigger == tools.CALL_OPEN
-                constraint = Constraint(matcher, self.vocabulary, decode, trigger, repeats)
-                options["logits_processor"].append(constraint)
-            if trigger == tools.CALL_OPEN and getattr(request, "parallel_tool_calls", 1) is False:
-                stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-                options["stop_strings"] = [*stops, tools.CALL_CLOSE]
-            stop_ids = self._dialect.stop_ids()
-            decoding = plan_reply(self._model, prompt, options, stop_ids, self._limit)
-            held_back = self._dialect.held_back
+                processors.append(Constraint(matcher, self.vocabulary, decode, trigger, repeats))
+            own = options | {"logits_processor": processors}
+            decoding = plan_reply(self._model, prompt, own, stop_ids, self._limit)
             jobs.append(Job(prompt, decoding, (seed + index) % 2**64, listener, decode, held_back))
         return jobs
 
+    def _encode(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            self._refuse_far_too_long(prompt)
+        ids = self._tokenizer.encode(prompt, verbose=False) if isinstance(prompt, str) else prompt
+        check_prompt(self._model, ids, self._limit)
+        return ids
+
     def _completion(self, request: CompletionRequest, listener: Listener) -> list[Choice]:
-        given: Any = request.prompt
-        prompts = given if given and isinstance(given[0], str | list) else [given]
-        prompts = [given] if isinstance(given, str) else prompts
-        if len(prompts) * (request.n or 1) > MOST_CHOICES:
-            raise ApiError(400, f"A request may ask for {MOST_CHOICES} replies at most.", "prompt")
         if request.echo and request.logprobs is not None:
             raise ApiError(400, "The prompt's own logprobs are not supported.", "echo")
-        choices, encode = [], self._tokenizer.encode
-        for prompt in prompts:
-            ids = encode(prompt, verbose=False) if isinstance(prompt, str) else prompt
-            jobs = self._jobs(request, ids, listener, self._continuation, _format_rules(request))
-            text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
-            choices += [Choice(job, Reader(), text if request.echo else "") for job in jobs]
-        return choices
+        prompts = list(map(self._encode, request.prompts))
+        jobs = self._jobs(request, prompts, listener, self._continuation, _format_rules(request))
+        echoes = [
+            ""
+            if not request.echo
+            else each
+            if isinstance(each, str)
+            else self._tokenizer.decode(each)
+            for each in request.prompts
+        ]
+        return [Choice(job, Reader(), echoes[i // (request.n or 1)]) for i, job in enumerate(jobs)]
+
+    def _chat_ids(self, messages: list[Message], variables: dict[str, Any]) -> list[int]:
+        text = "".join(message["content"] for message in messages)
+        if self._tokenizer.chat_template:
+            render = self._tokenizer.apply_chat_template
+            try:
+                text = render(messages, tokenize=False, add_generation_prompt=True, **variables)
+            except TemplateError:
+                text = ""  # the dialect reports it
+        self._refuse_far_too_long(text)
+        return self._dialect.prompt_ids(messages, variables)
 
     def _chat_prompt(self, request: ChatRequest, described: list[dict[str, Any]]) -> list[int]:
         messages = list(map(_message, request.messages))
         variables = dict(request.chat_template_kwargs or {})
         if forbidden := variables.keys() & _NOT_VARIABLES:
             raise ApiError(400, f"{min(forbidden)} cannot be set.", "chat_template_kwargs")
-        if request.reasoning_effort is not None:
-            variables["reasoning_effort"] = request.reasoning_effort
+        effort = request.reasoning_effort
+        if effort is not None and variables.setdefault("reasoning_effort", effort) != effort:
+            message = "reasoning_effort differs from that in chat_template_kwargs. Send one."
+            raise ApiError(400, message, "reasoning_effort")
         if not tools.template_takes_tools(self._tokenizer):
             messages = tools.with_tools_as_text(messages, described)
         elif described:
             variables["tools"] = described
         try:
-            return self._dialect.prompt_ids(messages, variables)
+            return self._chat_ids(messages, variables)
+        except WindowFullError:
+            raise
         except ValueError:
-            return self._dialect.prompt_ids(_alternating(messages), variables)
+            return self._chat_ids(_alternating(messages), variables)
 
     def _chat(self, request: ChatRequest, listener: Listener) -> list[Choice]:
         if request.top_logprobs and not request.logprobs:
@@ -202,5 +244,5 @@ class Planner:
                 job,
                 MessageReader(ResponseParser(template, ending, tools=described), names, must_call),
             )
-            for job in self._jobs(request, prompt, listener, decode, rules, trigger)
+            for job in self._jobs(request, [prompt], listener, decode, rules, trigger)
         ]

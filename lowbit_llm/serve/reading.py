@@ -9,6 +9,8 @@ from transformers.utils.chat_parsing import ResponseParser
 from .tools import CALL_CLOSE, CALL_OPEN
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+# Bounded, or the parser would search a run of white space again for each token that extends it.
+_SPACE = r"\s{0,32}"
 
 Delta = dict[str, Any]  # a part of an OpenAI message
 
@@ -17,16 +19,16 @@ def tagged_template(with_calls: bool) -> dict[str, Any]:
     """A response template for the tags that most open models use."""
     fields: dict[str, Any] = {
         "reasoning_content": {
-            "open_pattern": rf"\A\s*{THINK_OPEN}\s*",
-            "close_pattern": rf"\s*{THINK_CLOSE}\s*",
+            "open_pattern": rf"\A{_SPACE}{THINK_OPEN}{_SPACE}",
+            "close_pattern": f"{_SPACE}{THINK_CLOSE}{_SPACE}",
             "content": "text",
         },
         "content": {"content": "text"},
     }
     if with_calls:
         fields["tool_calls"] = {
-            "open_pattern": rf"\s*{CALL_OPEN}",
-            "close_pattern": rf"{CALL_CLOSE}\s*",
+            "open_pattern": f"{_SPACE}{CALL_OPEN}",
+            "close_pattern": f"{CALL_CLOSE}{_SPACE}",
             "content": "text",
             "repeats": True,
         }

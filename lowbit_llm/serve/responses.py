@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from itertools import chain
 from typing import Any
 
 from .exchange import Exchange, Scored, Update
@@ -13,11 +14,14 @@ Json = dict[str, Any]
 
 
 def _joined(deltas: list[Delta]) -> Delta:
-    message: Delta = {}
+    parts: dict[str, list[Any]] = {}
     for delta in deltas:
         for name, value in delta.items():
-            message[name] = message[name] + value if name in message else value
-    return message
+            parts.setdefault(name, []).append(value)
+    return {
+        name: list(chain(*values)) if name == "tool_calls" else "".join(values)
+        for name, values in parts.items()
+    }
 
 
 class Responder:

@@ -1,5 +1,6 @@
 """From a request's sampling fields to options of `generate`."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ _LOWEST_TEMPERATURE = 1e-4
 
 
 class _BiasAndPenalties:
-    """OpenAI's: they count the reply's tokens, and not the prompt's."""
+    """OpenAI's: they count the reply's tokens, and not the prompt's. Each reply needs a copy."""
 
-    def __init__(self, request: GenerationRequest, prompt_tokens: int, vocabulary: int) -> None:
+    def __init__(self, request: GenerationRequest, vocabulary: int) -> None:
         self._frequency = request.frequency_penalty or 0.0
         self._presence = request.presence_penalty or 0.0
-        self._prompt_tokens = prompt_tokens
+        self._counts = Counter[int]()
+        self._penalties: torch.Tensor | None = None  # [vocabulary]
         bias = request.logit_bias or {}
         if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary for key in bias):
             message = f"The keys of logit_bias must be token ids below {vocabulary}."
@@ -25,14 +27,19 @@ class _BiasAndPenalties:
         self._biases = torch.tensor(list(bias.values()))
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        used, counts = ids[0, self._prompt_tokens :].unique(return_counts=True)
-        scores[0, used] -= counts * self._frequency + self._presence
+        if self._penalties is None:
+            self._penalties = torch.zeros_like(scores[0])  # the last of `ids` is still the prompt's
+        else:
+            self._counts[token := int(ids[0, -1])] += 1
+            count = torch.tensor(self._counts[token])
+            self._penalties[token] = count * self._frequency + self._presence
+        scores[0] -= self._penalties
         scores[0, self._biased] += self._biases
         return scores
 
 
 def generate_options(
-    request: GenerationRequest, model: Any, defaults: dict[str, Any], prompt_tokens: int
+    request: GenerationRequest, model: Any, defaults: dict[str, Any]
 ) -> dict[str, Any]:
     """What the request leaves open comes from `defaults`, the model's config, or else OpenAI."""
     names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "lookahead"
@@ -52,5 +59,5 @@ def generate_options(
     options["logits_processor"] = []
     if request.logit_bias or request.frequency_penalty or request.presence_penalty:
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        options["logits_processor"].append(_BiasAndPenalties(request, prompt_tokens, vocabulary))
+        options["logits_processor"].append(_BiasAndPenalties(request, vocabulary))
     return options
