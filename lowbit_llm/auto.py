@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from .checkpoints.foreign import Foreign, Location, read_foreign, stored_quantization
-from .checkpoints.origin import Origin, hub_options
+from .checkpoints.origin import Origin, find_file, hub_options
 from .model import CacheFormat, Optimize, check_options, equip
 from .quantize.config import METHOD, LowBitConfig, Quality, as_low_bit_config
 from .quantize.request import Placement, Request, requesting
@@ -65,8 +65,9 @@ def _load_foreign(
 ) -> Any:
     """What the Auto class would do, with the config and tensors that our reader made."""
     model_class, config = type(_build_empty(auto_class, kwargs, foreign.config)), foreign.config
-    config.name_or_path = os.fspath(source)
-    for name in ("config", "gguf_file", "trust_remote_code", *hub_options(kwargs)):
+    config.name_or_path, options = os.fspath(source), hub_options(kwargs)
+    is_folder = not kwargs.get("gguf_file") and not os.path.isfile(source)
+    for name in ("config", "gguf_file", "trust_remote_code", *options):
         kwargs.pop(name, None)
     for name in [name for name in kwargs if name in vars(config) and name != "quantization_config"]:
         setattr(config, name, kwargs.pop(name))
@@ -77,6 +78,8 @@ def _load_foreign(
     )
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = os.fspath(source)
+    if is_folder and find_file(config.name_or_path, "adapter_config.json", options):
+        model.load_adapter(config.name_or_path, adapter_kwargs=options)
     return loaded
 
 
@@ -176,6 +179,7 @@ class _LowBitAuto:
                 None if calibration is None else read_texts(calibration),
                 tensors,
                 Placement(None, kwargs.pop("max_memory", None), kwargs.pop("offload_folder", None)),
+                any(key == "config" or key.endswith(("layer", "layers")) for key in kwargs),
             )
         elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(

@@ -12,9 +12,9 @@ from .kernels.threads import thread_count
 from .models import family_names
 from .models.decoder import FusedDecoder
 from .models.patch import find_decoders
-from .nn.experts import stack_names, stack_shape
 from .nn.layers import PACKABLE
 from .nn.packed_module import HoldsPacked, is_low_bit
+from .nn.stacks import stack_names, stack_shape
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,13 @@ def _report_weights(model: nn.Module) -> list[WeightReport]:
         for attribute in ("weight",) if isinstance(module, PACKABLE) else stack_names(module):
             if (stored := module._parameters.get(attribute)) is None:
                 continue
-            is_stack = attribute != "weight"
+            is_stack = not isinstance(module, PACKABLE)
             own_name = f"{name}.{attribute}" if is_stack else name
-            format = packed[attribute].format.name if packed else str(stored.dtype).split(".")[1]
+            format = (
+                packed[attribute].format.name
+                if attribute in packed
+                else str(stored.dtype).split(".")[1]
+            )
             shape = (
                 stack_shape(module, attribute)
                 if is_stack

@@ -367,6 +367,8 @@ def test_the_round_template_numbers_its_rounds(chatglm2):
         ({"position_encoding_2d": True}, "ChatGLM-6B, the first generation"),
         ({"pre_seq_len": 128}, "pre_seq_len=128"),
         ({"num_layers": 3}, "lacks transformer.encoder.layers.2"),
+        ({"num_layers": 1}, "no place for transformer.encoder.layers.1"),
+        ({"add_qkv_bias": False}, "no place for .*query_key_value.bias"),
         ({"multi_query_group_num": 1}, "do not fit its config.json"),
         ({"ffn_hidden_size": 512}, "mlp"),
     ],

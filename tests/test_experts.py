@@ -1,5 +1,8 @@
 """Mixtures of experts, hybrids and multimodal models."""
 
+import json
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -11,6 +14,7 @@ import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, explain
 from lowbit_llm.formats import reference
 from lowbit_llm.nn.sources import ExpertsSource
+from lowbit_llm.nn.stack_view import StackView
 from lowbit_llm.verify.reference import dequantized_twin, round_inputs
 
 IDS = random_ids(2, 40)
@@ -119,6 +123,63 @@ def test_experts_can_stay_in_float(tmp_path, tokenizer):
         original.model.layers[0].mlp.experts.gate_up_proj,
     )
     assert [layer.fused for layer in explain(model).layers] == [False, True]
+
+
+DBRX = {"ffn_hidden_size": 72, "moe_num_experts": 4, "moe_top_k": 2}
+# Experts that lack transformers' common form, or add to it.
+OTHER_MIXTURES = {
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 64},
+    "jetmoe": {"num_local_experts": 4, "kv_channels": 32, "head_dim": ...},
+    "dbrx": {
+        "d_model": 136,
+        "head_dim": ...,
+        "ffn_config": DBRX,
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+    },
+    "ergo": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 72},
+}
+
+
+@pytest.mark.parametrize("family", OTHER_MIXTURES)
+def test_experts_of_other_forms_are_packed(tmp_path, tokenizer, family, monkeypatch):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    original = float_model(family, num_hidden_layers=1, **OTHER_MIXTURES[family])
+    original.to(torch.bfloat16).save_pretrained(tmp_path / "float")
+    monkeypatch.setattr(StackView, "materialize", None)  # the kernels multiply them
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path / "float", load_in_4bit=True, tokenizer=tokenizer
+        )
+    report = explain(model)
+    assert sum(w.nbytes for w in report.weights if "int" in w.format) > 0.9 * report.nbytes
+    for name, values in lowbit_llm.dequantize(model).state_dict().items():
+        expected = original.state_dict()[name].float()
+        assert (values - expected).norm() <= 0.1 * expected.norm(), name
+    check_within_noise(model)
+    model.save_low_bit(tmp_path / "packed")
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path / "packed")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_an_earlier_save_with_such_experts_in_float_opens(tmp_path):
+    options = {"modules_to_not_convert": [".experts"]}
+    model = low_bit_model("llama4_text", 0, options, **OTHER_MIXTURES["llama4_text"])
+    model.save_low_bit(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["modules_to_not_convert"] = []
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_what_stays_in_float_is_named():
+    module = torch.nn.ModuleDict(
+        {"gate": torch.nn.Linear(64, 64), "mix": torch.nn.Bilinear(8, 8, 8)}
+    )
+    with pytest.warns(UserWarning, match="stay in float32, such as mix.weight"):
+        lowbit_llm.optimize_model(module, "sym_int8")
+    assert [weight.format for weight in explain(module).weights] == ["sym_int8"]  # it is no router
 
 
 def test_qwen35(tmp_path, tokenizer):

@@ -6,6 +6,7 @@ import runpy
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,7 @@ from tiny import MIXTURES, float_model, last_call_was_fused, random_ids, relativ
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, explain
 from lowbit_llm.checkpoints.quantized.layers import read_quantized
+from lowbit_llm.checkpoints.quantized.settings import check_settings
 from lowbit_llm.formats import FORMATS
 
 IDS = random_ids(1, 30)
@@ -269,6 +271,206 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     check_loaded(AutoModelForCausalLM.from_pretrained(tmp_path), stock, tmp_path)
 
 
+SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+FP8 = LAYOUTS["fp8"][1]
+
+
+def save_quantized(folder, stock, quantization, encode):
+    """`encode` may give tensors in place of one of the model's, whose values it then sets."""
+    tensors = {}
+    for name, values in stock.state_dict().items():
+        tensors |= encode(name, values) or {name: values.clone()}
+    stock.config.architectures = [type(stock).__name__]
+    stock.config.save_pretrained(folder)
+    rewrite(folder, tensors, quantization_config=quantization)
+
+
+def as_linear(write, name, values):
+    parts, exact = write(*values.shape)
+    values.copy_(exact)
+    return {name.replace("weight", part): tensor for part, tensor in parts.items()}
+
+
+def assert_packed_and_close(model, stock, part):
+    assert {w.format for w in explain(model).weights if part in w.name}.isdisjoint({"float32"})
+    ours = lowbit_llm.dequantize(model)(IDS).logits
+    assert relative_error(ours, stock(input_ids=IDS).logits) < 0.02
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])  # the latter's are transposed
+@pytest.mark.parametrize("suffix", ["_scale_inv", "_weight_scale"])
+def test_fp8_experts_in_one_stack(tmp_path, family, suffix):
+    def encode(name, stack):
+        if stack.dim() != 3:
+            return None
+        parts, values = zip(*(fp8(*matrix.shape) for matrix in stack), strict=True)
+        stack.copy_(torch.stack(values))
+        codes, scales = (torch.stack([each[n] for each in parts]) for n in parts[0])
+        return {name: codes, name + suffix: scales, f"{name}_input_scale": torch.ones(())}
+
+    experts = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 2}
+    stock = float_model(family, **SMALL, **experts, moe_intermediate_size=128)
+    save_quantized(tmp_path, stock, FP8, encode)
+    with pytest.warns(UserWarning, match="stay in float32, such as .*Add load_in_4bit"):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_packed_and_close(model, stock, ".experts.")
+
+
+def test_llama4s_experts_as_separate_layers(tmp_path):
+    write, quantization, *_ = LAYOUTS["compressed"]
+
+    def encode(name, stack):
+        owner, tensors = name.rpartition(".")[0], {}
+        for index, matrix in enumerate(stack if stack.dim() == 3 else ()):
+            kinds = ("gate", "up") if "gate_up" in name else ("down",)
+            for kind, rows in zip(kinds, matrix.T.chunk(len(kinds)), strict=True):
+                tensors |= as_linear(write, f"{owner}.{index}.{kind}_proj.weight", rows)
+        return tensors
+
+    stock = float_model("llama4_text", **SMALL, num_local_experts=2, intermediate_size_mlp=128)
+    save_quantized(tmp_path, stock, quantization, encode)
+    assert_packed_and_close(AutoModelForCausalLM.from_pretrained(tmp_path), stock, ".experts.")
+
+
+def test_gpt2s_conv1d_is_stored_as_a_linear(tmp_path):
+    def encode(name, values):
+        return ".h." in name and values.dim() == 2 and as_linear(gptq()[0], name, values.T)
+
+    stock = float_model("gpt2", **SMALL, max_position_embeddings=32)
+    save_quantized(tmp_path, stock, gptq()[1], encode)
+    assert_packed_and_close(AutoModelForCausalLM.from_pretrained(tmp_path), stock, ".h.")
+
+
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):
+    text = SMALL | {"vocab_size": 264, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text | {"head_dim": 64, "layer_types": ["full_attention"]},
+        vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2},
+    )
+    stock = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    save_quantized(tmp_path, stock, FP8, lambda n, t: "up_proj" in n and as_linear(fp8, n, t))
+    assert_packed_and_close(AutoModelForCausalLM.from_pretrained(tmp_path), stock, "up_proj")
+
+
+@pytest.mark.parametrize(
+    "layout, file, content",
+    [
+        ("nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        ("gptq v2 in activation order", "quantize_config.json", {"checkpoint_format": "gptq_v2"}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_a_file_of_their_own_are_found_by_hub_name(tmp_path, layout, file, content):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    folder, write = repository / "snapshots" / commit, LAYOUTS[layout][0]
+    stock = float_model(**SMALL)
+    save_quantized(folder, stock, None, lambda n, t: "up_proj.w" in n and as_linear(write, n, t))
+    (folder / file).write_text(json.dumps(content), "utf-8-sig")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    model = AutoModelForCausalLM.from_pretrained("some/model", **options)
+    assert_packed_and_close(model, stock, "up_proj")
+
+
+def compressed_settings(**weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+def read_layer(tensors, quantization):
+    return read_quantized({f"x.{n}": t for n, t in tensors.items()}, quantization, "here")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_short_last_block_is_placed_by_the_stated_size(dtype):
+    codes, scales = torch.randint(-9, 9, (320, 320)).to(dtype), torch.rand(3, 3)
+    tensors, block = {"weight": codes, "weight_scale": scales}, torch.arange(320) // 128
+    weight = read_layer(tensors, compressed_settings(block_structure=[128, 128]))["x.weight"]
+    assert torch.equal(weight, codes.float() * scales[block][:, block])
+    with pytest.raises(ValueError, match="does not say how 3 scales divide 320"):
+        read_layer(tensors, compressed_settings())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_tensor_of_a_layer_is_dropped(layout):
+    write, quantization, *_ = LAYOUTS[layout]
+    tensors = write(32, 256)[0] | {"input_scale": torch.ones(1), "gain": torch.ones(1)}
+    assert read_layer(tensors, quantization).keys() == {"x.weight", "x.gain"}
+    with pytest.raises(ValueError, match="does not support x in here: it has weight_shift"):
+        read_layer(tensors | {"weight_shift": torch.ones(1)}, quantization)
+
+
+@pytest.mark.parametrize(
+    "layout, absent, quantization",
+    [
+        ("gptq", "g_idx", {"quant_method": "gptq", "desc_act": True}),
+        ("compressed with zeros", "weight_zero_point", compressed_settings(symmetric=False)),
+        ("compressed with zeros", "weight_g_idx", compressed_settings(actorder="group")),
+    ],
+)
+def test_a_tensor_that_the_settings_call_for_must_be_there(layout, absent, quantization):
+    tensors = LAYOUTS[layout][0](32, 256)[0]
+    del tensors[absent]
+    with pytest.raises(ValueError, match=f"lacks the {absent}"):
+        read_layer(tensors, quantization)
+
+
+@pytest.mark.parametrize(
+    "quantization, name",
+    [
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "gptq", "is_marlin_format": True}, "is_marlin_format"),
+        ({"quant_method": "awq", "format": "gemv"}, "format='gemv'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed_settings(type="codebook"), "codebook"),
+        (compressed_settings(sub_block_structure=[1, 16]), "sub_block_structure"),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_refused(tmp_path, quantization, name):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        transformers.GPTQConfig(4, dataset="c4", meta={"quantizer": "any"}, model_seqlen=64),
+        transformers.AwqConfig(modules_to_not_convert=["gate"]),
+        transformers.AutoRoundConfig(),
+        transformers.FineGrainedFP8Config(),
+        transformers.Mxfp4Config(["lm_head"]),
+        transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_the_settings_that_transformers_writes_are_known(quantization):
+    assert check_settings(json.loads(json.dumps(quantization.to_dict())), "here") is None
+
+
+@pytest.mark.parametrize("quantization", [None, FP8], ids=["float", "quantized"])
+def test_a_tensor_without_a_place_is_harmless_or_refused(tmp_path, quantization):
+    stock, layer = float_model("qwen3", **SMALL, num_nextn_predict_layers=1), "model.layers.0"
+    save_quantized(tmp_path, stock, quantization, lambda *_: None)
+    tensors = {name: values.clone() for name, values in stock.state_dict().items()}
+
+    def load(*names, without=None, value=1.0, **options):
+        extra = {name: torch.full((128,), value) for name in names}
+        rewrite(tmp_path, {n: t for n, t in (tensors | extra).items() if n != without})
+        return AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="sym_int8", **options)
+
+    harmless = f"{layer}.self_attn.rotary_emb.inv_freq", "v_head.weight", "model.layers.1.enorm"
+    logits = load(*harmless)(IDS).logits
+    assert torch.equal(load(f"{layer}.mlp.up_proj.bias", value=0.0)(IDS).logits, logits)
+    assert torch.equal(load("model.layers.2.x", num_hidden_layers=1)(IDS).logits, logits)
+    for name in (f"{layer}.mlp.up_proj.bias", f"{layer}.mlp.act.scales", "model.layers.2.x"):
+        with pytest.raises(ValueError, match=f"{name} .* no place"):
+            load(name)
+    with pytest.raises(ValueError, match="model.norm.weight .* missing"):
+        load(without="model.norm.weight")
+
+
 def bigdl_bytes(weight, format):
     blocks = weight.float().unflatten(1, (-1, 64))
     if format == "sym_int8":
@@ -311,6 +513,24 @@ def test_bigdl_with_merged_projections_and_a_padded_mlp(tmp_path, format):
         )
     save_as_bigdl(tmp_path, tensors, format)
     check_loaded(AutoModelForCausalLM.load_low_bit(tmp_path), stock, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["phi3", "mixtral"])
+def test_bigdl_with_a_split_mlp_or_experts(tmp_path, family):
+    stock = float_model(family, **SMALL | {"intermediate_size": 192, "head_dim": 32})
+    stock.save_pretrained(tmp_path)
+    floats = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    tensors = dict(floats)
+    for name, weight in floats.items():
+        if ".layers." in name and weight.dim() == 2 and ".gate." not in name:
+            data, values = bigdl_bytes(tensors.pop(name), "sym_int4")
+            weight.copy_(values.flatten(1))
+            names = dict.fromkeys(name.replace("gate_up", half) for half in ("gate", "up"))
+            tensors |= dict(zip(names, data.chunk(len(names)), strict=True))
+    rewrite(tmp_path, floats)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path)
+    save_as_bigdl(tmp_path, tensors, "sym_int4")
+    assert_packed_and_close(AutoModelForCausalLM.load_low_bit(tmp_path), stock, ".layers.")
 
 
 def test_bigdl_chatglm2(shared_data, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -21,6 +22,7 @@ from tiny import (
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, cli, explain
 from lowbit_llm.checkpoints.gguf.blocks import matrix_of
+from lowbit_llm.checkpoints.gguf.config import read_config
 from lowbit_llm.checkpoints.gguf.container import GGUFFile
 from lowbit_llm.checkpoints.gguf.tokenizer import read_tokenizer
 from lowbit_llm.devices.operations import decode
@@ -100,6 +102,8 @@ def write_gguf(path, architecture="qwen2", kind=Type.Q4_0, edit=None, **writer_o
         "attention.layer_norm_rms_epsilon": model.config.rms_norm_eps,
     }
     fields = {f"{architecture}.{key}": value for key, value in fields.items()} | tokenizer_fields()
+    if architecture == "glm4":  # as its vision models are written
+        fields |= {"glm4.rope.dimension_count": 32, "glm4.rope.dimension_sections": [4, 6, 6, 0]}
     names, tensors = gguf.get_tensor_name_map(getattr(gguf.MODEL_ARCH, architecture.upper()), 2), {}
     for name, values in model.state_dict().items():
         own_kind = kind if values.dim() == 2 else Type.F32
@@ -107,6 +111,10 @@ def write_gguf(path, architecture="qwen2", kind=Type.Q4_0, edit=None, **writer_o
         values.copy_(torch.from_numpy(gguf.quants.dequantize(data, own_kind)))
         if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
             data = data.reshape(-1, 2, 32, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+        if architecture == "glm4" and ("q_proj" in name or "k_proj" in name):
+            heads = data.reshape(-1, 64, *data.shape[1:])
+            moved = heads[:, 0:32:2], heads[:, 1:32:2], heads[:, 32:]
+            data = np.concatenate(moved, 1).reshape(data.shape)
         tensors[names.get_name(name, (".weight", ".bias"))] = data, own_kind
     if edit:
         edit(fields, tensors)
@@ -199,6 +207,100 @@ def test_rotary_factors_divide_the_frequencies(tmp_path):
     )
 
 
+def test_glm4s_vision_models_get_their_rotary_order_back(tmp_path):
+    stock = write_gguf(tmp_path / "a.gguf", "glm4")
+    assert_same_weights(AutoModelForCausalLM.from_gguf(tmp_path / "a.gguf")[0], stock)
+
+
+def config_of(architecture, settings, tables=()):
+    """Of a file with these keys, in which "." stands for the architecture's name."""
+    fields = {
+        "general.architecture": architecture,
+        ".block_count": 2,
+        ".context_length": 256,
+        ".embedding_length": 128,
+        ".feed_forward_length": 128,
+        ".attention.head_count": 2,
+        ".attention.layer_norm_rms_epsilon": 1e-6,
+    } | settings
+    fields = {architecture * key.startswith(".") + key: value for key, value in fields.items()}
+    names = ("token_embd.weight", "output_norm.weight", *tables)
+    tensors = dict.fromkeys(names, SimpleNamespace(data=np.full(32, 2.0)))
+    return read_config(GGUFFile("a.gguf", fields, tensors), {})
+
+
+YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
+TWO_TABLES = ("rope_factors_short.weight", "rope_factors_long.weight")
+
+
+@pytest.mark.parametrize(
+    "settings, tables, expected",
+    [
+        ({".rope.scale_linear": 4.0}, (), {"rope_type": "linear", "factor": 4.0}),
+        ({".rope.scaling.factor": 4.0}, (), {"rope_type": "linear", "factor": 4.0}),
+        ({".rope.scaling.type": "none", ".rope.scaling.factor": 4.0}, (), {"rope_type": "default"}),
+        ({".rope.freq_base": 3.5e9}, (), {"rope_theta": 3.5e9}),
+        (YARN | {".rope.scaling.yarn_attn_factor": 0.8}, (), {"attention_factor": None}),
+        (YARN | {".rope.scaling.attn_factor": 2.0}, (), {"attention_factor": 2 + 0.2 * np.log(4)}),
+        ({".rope.scale_linear": 4.0}, ("rope_freqs.weight",), {"long_factor": [8.0] * 32}),
+        ({".rope.scaling.attn_factor": 1.5}, TWO_TABLES, {"attention_factor": 1.5}),
+    ],
+)
+def test_rotary_settings_mean_what_they_do_to_llama_cpp(settings, tables, expected):
+    rope = config_of("llama", settings, tables).rope_parameters
+    assert {name: rope.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "settings, slides",
+    [
+        ({}, [False, False]),
+        ({".attention.sliding_window": 8}, [True, True]),
+        ({".attention.sliding_window": 8, ".attention.sliding_window_pattern": 2}, [True, False]),
+        (
+            {".attention.sliding_window": 8, ".attention.sliding_window_pattern": [False, True]},
+            [False, True],
+        ),
+    ],
+)
+def test_which_layers_have_a_window(settings, slides):
+    kinds = config_of("gemma3", settings).layer_types
+    assert [kind == "sliding_attention" for kind in kinds] == slides
+
+
+@pytest.mark.parametrize(
+    "key, plain, other",
+    [
+        (".attention.causal", True, False),
+        (".attention.scale", 0.125, 0.5),
+        (".attention.sliding_window", 256, 16),
+        (".attention.value_length", 64, 32),
+        (".attention.head_count_kv", [2, 2], [2, 1]),
+        (".rope.dimension_count", 64, 32),
+        (".rope.scaling.type", "none", "spiral"),
+        (".logit_scale", 1.0, 8.0),
+        (".invented_next_year", 0, 3),
+        ("another_program.key", "a note", [1, -1]),
+    ],
+)
+def test_a_setting_is_harmless_or_refused_by_name(key, plain, other):
+    notes = {"general.sampling.temp": 0.6, "quantize.imatrix.chunks_count": 9, ".vocab_size": 32}
+    assert config_of("qwen3", notes | {key: plain}).to_dict() == config_of("qwen3", {}).to_dict()
+    with pytest.raises(ValueError, match=f"does not support a.gguf: .*{key}"):
+        config_of("qwen3", {key: other})
+
+
+def test_what_is_newer_than_we_know_is_not_called_damaged(healthy, tmp_path):
+    data, name = healthy[0], b"output_norm.weight"
+    for at, message in (
+        (4, "GGUF version 77"),
+        (data.index(name) + len(name) + 12, "output_norm.weight has GGUF type 77"),
+    ):
+        (tmp_path / f"{at}.gguf").write_bytes(data[:at] + bytes([77]) + data[at + 1 :])
+        with pytest.raises(ValueError, match=f"does not support .*{message}. Upgrade"):
+            AutoModelForCausalLM.from_gguf(tmp_path / f"{at}.gguf")
+
+
 def test_splits(tmp_path):
     stock = write_gguf(tmp_path / "a.gguf", split_max_tensors=10)
     files = sorted(tmp_path.iterdir())
@@ -240,6 +342,23 @@ def poison(fields, tensors):
             lambda _, tensors: tensors.update({"blk.0.odd.weight": tensors["output_norm.weight"]}),
             "odd.weight has no known place",
         ),
+        (
+            lambda _, t: t.update({"blk.0.attn_q_norm.weight": t["output_norm.weight"]}),
+            "layers.0.self_attn.q_norm.weight .* no place",
+        ),
+        (
+            lambda _, t: t.update({"blk.0.post_attention_norm.weight": t["output_norm.weight"]}),
+            "both blk.0.ffn_norm.weight and blk.0.post_attention_norm.weight",
+        ),
+        (
+            lambda _, t: t.update({"rope_shifts.weight": t["output_norm.weight"]}),
+            "rope_shifts.weight has no known place",
+        ),
+        (
+            lambda fields, _: fields.update({"tokenizer.ggml.normalizer.lowercase": True}),
+            "normalizer.lowercase=True.*tokenizer=",
+        ),
+        (lambda fields, _: fields.update({"general.type": "adapter"}), "no language model"),
         (poison, "layers.1.mlp.up_proj.weight holds NaN"),
     ],
 )
@@ -286,6 +405,28 @@ TEXTS = [
     "你好，世界👋 龘 こんにちは",
     "def f(x):\n    return x**2",
 ]
+
+
+@pytest.mark.parametrize(
+    "settings, expected",
+    [
+        ({"general.name": "Phi 3.5 Mini"}, "<s> ▁ ▁a <|end|> ▁a"),
+        ({"general.name": "Another"}, "<s> ▁ ▁a <|end|> ▁ <0x0A> a"),
+        ({"tokenizer.ggml.add_eos_token": True}, "<s> ▁ ▁a <|end|> ▁ <0x0A> a <|end|>"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "<s> ▁a <|end|> <0x0A> a"),
+    ],
+)
+def test_settings_of_a_tokenizer(settings, expected):
+    fields = {
+        "model": "llama",
+        "tokens": ["<s>", "<|end|>", "<0x0A>", "▁", "a", "▁a"],
+        "token_type": [3, 3, 6, 1, 1, 1],
+        "scores": [0.0] * 6,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | settings
+    assert read_tokenizer(GGUFFile("", metadata, {}))(" a<|end|>\na").tokens() == expected.split()
 
 
 def test_a_byte_level_tokenizer_gives_the_sources_ids(smol_tokenizer):

@@ -30,6 +30,10 @@ _REQUIRED = {
     "apply_residual_connection_post_layernorm": False,
     "pre_seq_len": None,
     "vision_config": None,
+    "rope_scaling": None,
+    "rotary_percent": 0.5,
+    "interleaved_qkv": False,
+    "use_alibi": False,
 }
 
 
@@ -59,7 +63,11 @@ def _translate(original: dict[str, Any], generation: int) -> dict[str, Any]:
         "eos_token_id": fields.get("eos_token_id", 2 if generation < 4 else None),
         "pad_token_id": fields.get("pad_token_id", 0),
         "chatglm_generation": generation,
-        "original_layout": {"bits": fields.get("quantization_bit", 0), "grouped": grouped},
+        "original_layout": {
+            "bits": fields.get("quantization_bit", 0),
+            "grouped": grouped,
+            "layers": fields.get("num_layers"),
+        },
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.leftovers import Recorded, any_of, listed, unsupported
 from ..formats import FORMATS
 from ..formats.panels import Fields
 from ..formats.rounded import RoundedMatrix
@@ -23,6 +24,8 @@ _LAYER_MATRICES = {
     "mlp.dense_h_to_4h": "mlp.gate_up_proj",
     "mlp.dense_4h_to_h": "mlp.down_proj",
 }
+# The rotary table is computed. What lies outside the transformer is the head of another class.
+_HARMLESS = any_of(r".*\.inv_freq (?!transformer\.).*")
 
 # A native name, its tensor, and for the -int4 and -int8 checkpoints each row's scale.
 _Entry = tuple[str, torch.Tensor, torch.Tensor | None]
@@ -112,7 +115,7 @@ def native_state(
         "gate_up_proj": 2 * config.intermediate_size,
         **dict.fromkeys(("q_proj", "k_proj", "v_proj")),  # checked as they are split
     }
-    state = {}
+    state, stored = {}, Recorded(stored)
     for entry in _entries(stored, config, source):
         name, tensor, scale = entry
         rows = expected_rows.get(name.split(".")[-2], config.hidden_size)
@@ -122,4 +125,14 @@ def native_state(
                 f"{rows} rows. Download the model again."
             )
         state[name] = tensor if scale is None else _rounded(name, tensor, scale, bits)
+    # The caller may ask for fewer layers, and AutoGPTQ gives every layer a bias.
+    cut = range(config.num_hidden_layers, config.original_layout.get("layers") or 0)
+    cut_layers = tuple(f"transformer.encoder.layers.{index}." for index in cut)
+    unused = [
+        name
+        for name, tensor in stored.leftovers(_HARMLESS).items()
+        if not name.startswith(cut_layers) and (not name.endswith(".bias") or tensor.any())
+    ]
+    if unused:
+        raise unsupported(source, f"its config.json leaves no place for {listed(unused)}")
     return state

@@ -12,14 +12,15 @@ from transformers.modeling_utils import load_state_dict
 from .origin import find_file
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    signs = os.strerror(errno.ENOMEM), "allocate memory"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def _explained(file: str, start: bytes, error: Exception) -> Exception:
     """safetensors and torch raise the same few types whatever the cause, so their words tell."""
     said = str(error)
-    if (
-        isinstance(error, MemoryError)
-        or os.strerror(errno.ENOMEM) in said
-        or "allocate memory" in said
-    ):
+    if is_out_of_memory(error):
         return MemoryError(
             f"There is not enough memory or address space to open {file} ({said or 'no memory'}). "
             "Free some, or raise the process's limit (ulimit -v)."

@@ -13,14 +13,24 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from .atomic import finish_interrupted_save
 from .bigdl import FORMAT_KEY, read_bigdl
-from .files import read_checkpoint
+from .files import read_checkpoint, read_tensors
 from .folder import check_source, require_config
 from .origin import find_file, hub_options
-from .quantized.layers import check_settings, read_quantized
+from .quantized.layers import read_quantized
+from .quantized.modules import restore_modules
+from .quantized.settings import check_settings
 
 Location = str | os.PathLike[str]
 # Builds a config's model on the meta device.
 BuildEmpty = Callable[[Any], Any]
+# Early quantizers kept their settings in files of their own.
+_SETTINGS_FILES = {
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+    "modelopt": "hf_quant_config.json",
+}
+_BIGDL_FILE = "bigdl_config.json"
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
 
 
 @dataclass
@@ -31,12 +41,23 @@ class Foreign:
     tokenizer: Any = None
 
 
-def _local_json(source: Location, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    path = Path(source, options.get("subfolder") or "", name)
+def _read_json(source: Location, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Empty if the folder or repository has no such file."""
+    path = find_file(os.fspath(source), name, options)
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        return dict(json.loads(Path(path).read_text("utf-8-sig"))) if path else {}
     except (ValueError, TypeError) as error:
         raise OSError(f"{path} is damaged ({error}). Download or save the model again.") from None
+
+
+def _settings_in(config: dict[str, Any], source: Location) -> dict[str, Any]:
+    owners = (config, config.get("text_config") or {})
+    settings = next((each[key] for each in owners for key in _SETTINGS_KEYS if each.get(key)), {})
+    if not isinstance(settings, dict):
+        raise ValueError(f"The quantization_config of {source} is not a JSON object. Correct it.")
+    if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return {"quant_method": "bitsandbytes", **settings}
+    return settings
 
 
 def stored_quantization(source: Location, **options: Any) -> dict[str, Any]:
@@ -52,13 +73,19 @@ def stored_quantization(source: Location, **options: Any) -> dict[str, Any]:
     if options.get("config") is None:
         require_config(Path(source, options.get("subfolder") or ""))
     config, _ = PreTrainedConfig.get_config_dict(source, **hub_options(options))
-    if format := (_local_json(source, "bigdl_config.json", options) | config).get(FORMAT_KEY):
+    if format := config.get(FORMAT_KEY) or _read_json(source, _BIGDL_FILE, options).get(FORMAT_KEY):
         return {"quant_method": "bigdl", "format": format}
-    # Early quantizers kept their settings in files of their own.
-    for name, method in (("quantize_config.json", "gptq"), ("hf_quant_config.json", "modelopt")):
-        if "quantization_config" not in config and (settings := _local_json(source, name, options)):
-            return {"quant_method": method, **settings}
-    return config.get("quantization_config") or {}
+    settings = _settings_in(config, source)
+    for method, name in _SETTINGS_FILES.items():
+        is_due = settings.get("quant_method", method) == method
+        if is_due and (own := _read_json(source, name, options)):
+            is_another_programs = method == "awq" and "w_bit" not in own  # a common name
+            settings = (
+                settings if is_another_programs else {"quant_method": method} | own | settings
+            )
+    if isinstance(settings.get("quantization"), dict):  # as ModelOpt nests them
+        settings = settings.pop("quantization") | settings
+    return settings
 
 
 def _read_gguf(
@@ -66,11 +93,12 @@ def _read_gguf(
 ) -> Foreign:
     from .gguf.config import read_config
     from .gguf.container import read_gguf
-    from .gguf.tokenizer import read_tokenizer, special_token_ids
+    from .gguf.tokenizer import read_tokenizer, special_token_ids, suppressed_tokens
     from .gguf.weights import read_weights
 
     name = options.get("gguf_file")
-    if name is None or os.path.isfile(name):
+    is_in_folder = name and os.path.isdir(source) and Path(source, name).is_file()
+    if name is None or (os.path.isfile(name) and not is_in_folder):
         file = read_gguf(
             os.fspath(name or source), lambda path: path if os.path.isfile(path) else None
         )
@@ -78,6 +106,7 @@ def _read_gguf(
         file = read_gguf(os.fspath(name), lambda each: find_file(os.fspath(source), each, options))
     config = read_config(file, special_token_ids(file))
     state = read_weights(file, config)
+    config = copy.deepcopy(options.get("config")) or config
     try:
         expected = build_empty(config).state_dict()
     except (RuntimeError, ArithmeticError, AssertionError, TypeError) as error:
@@ -90,13 +119,23 @@ def _read_gguf(
                 f"calls for {tuple(tensor.shape)}"
             )
     tokenizer = read_tokenizer(file) if tokenizer is None else tokenizer
-    return Foreign(config, state, GenerationConfig.from_model_config(config), tokenizer)
+    generation_config = GenerationConfig.from_model_config(config)
+    generation_config.suppress_tokens = suppressed_tokens(file)
+    return Foreign(config, state, generation_config, tokenizer)
 
 
 def generation_config_of(source: str, config: Any, options: dict[str, Any]) -> Any:
     if find_file(source, "generation_config.json", options):
         return GenerationConfig.from_pretrained(source, **hub_options(options))
     return GenerationConfig.from_model_config(config)
+
+
+def _read_files(source: str, settings: dict[str, Any], options: dict[str, Any]) -> Any:
+    """AutoGPTQ names its file in its settings."""
+    stem = Path(str(settings.get("model_file_base_name") or "model")).name
+    if stem != "model" and (path := find_file(source, f"{stem}.safetensors", options)):
+        return read_tensors([path], "cpu")
+    return read_checkpoint(source, options)
 
 
 def read_foreign(
@@ -116,13 +155,16 @@ def read_foreign(
     config = copy.deepcopy(options.get("config")) or AutoConfig.from_pretrained(
         source, trust_remote_code=trusted, **hub_options(options)
     )
-    for key in [
-        key for key in vars(config) if key == "quantization_config" or key.startswith("bigdl_")
-    ]:
-        delattr(config, key)
-    tensors = read_checkpoint(name, options)
+    for each in (config, config.get_text_config()):
+        for key in [key for key in vars(each) if key in _SETTINGS_KEYS or key.startswith("bigdl_")]:
+            delattr(each, key)
+    generation_config, empty = generation_config_of(name, config, options), build_empty(config)
+    if type(empty.config) is not type(config):  # the class takes the text model of a multimodal one
+        config = config.get_text_config()
+    tensors = _read_files(name, settings, options)
     if method == "bigdl":
-        state = read_bigdl(tensors, settings["format"], build_empty(config), name)
+        state = read_bigdl(tensors, settings["format"], empty, name)
     else:
         state = read_quantized(tensors, settings, name)
-    return Foreign(config, state, generation_config_of(name, config, options), tokenizer)
+        restore_modules(state, settings, empty)
+    return Foreign(config, state, generation_config, tokenizer)

@@ -7,7 +7,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
 
+from ..nn.experts import install_packed_stack
 from ..nn.layers import PACKABLE, install_packed
+from ..nn.stacks import stack_names, stack_shape
 from .atomic import finish_interrupted_save, replacing_files
 from .destination import check_folder
 from .files import read_tensors
@@ -55,6 +57,10 @@ def load_module(module: nn.Module, folder: Path) -> None:
             packed = state.get(f"{name}.weight".lstrip("."))
             if isinstance(owner, PACKABLE) and packed is not None and packed.dtype == torch.int8:
                 install_packed(owner, packed)
+            for stack in stack_names(owner):
+                packed = state[f"{name}.{stack}".lstrip(".")]
+                if packed is not None and packed.dtype == torch.int8:
+                    install_packed_stack(owner, stack, packed, stack_shape(owner, stack))
         floats = {
             name: tensors[metadata.get(name, name)]
             for name, tensor in module.state_dict(keep_vars=True).items()

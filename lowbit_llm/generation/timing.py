@@ -7,7 +7,7 @@ import torch
 
 from ..nn.cache import PagedLayer
 from ..nn.cache_argument import CACHE_ARGUMENT
-from ..nn.experts import stack_names, stack_shape
+from ..nn.stacks import stack_names, stack_shape
 
 
 class Clock:
@@ -60,5 +60,5 @@ def streamed_bytes(model: Any) -> int:
     for module in model.modules():
         for name in stack_names(module):
             count = stack_shape(module, name)[0]
-            total -= module.get_parameter(name).nbytes * (count - chosen) // count
+            total -= module._parameters[name].nbytes * (count - chosen) // count
     return int(total)

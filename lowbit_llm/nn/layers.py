@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from ..devices import operations
 from .extend import extend
 from .packed_module import PackedModule, finish_linear
+from .sources import TransposedSource
 
 
 class _PackedProjection(PackedModule):
@@ -78,6 +79,8 @@ PACKABLE: tuple[type[nn.Module], ...] = tuple(_KINDS)
 def float_matrix(module: nn.Module) -> torch.Tensor:
     """A packable module's float weight as [outputs, inputs]."""
     weight = cast(torch.Tensor, module._parameters["weight"]).detach()
+    if isinstance(weight, TransposedSource):
+        return cast(torch.Tensor, weight.details[0])
     return weight.T if isinstance(module, Conv1D) else weight
 
 

@@ -16,6 +16,14 @@ class Source(LazyTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.to or (func is torch.Tensor.__getitem__ and args[1] is ...):
             return args[0]
+        # With these, transformers' conversions split merged projections and turn stacks.
+        first: Any = args[0] if args else None
+        if func is torch.chunk and kwargs == {"dim": 0} and first.dim() == 2:
+            return tuple(rows_of(first, rows) for rows in torch.arange(len(first)).chunk(args[1]))
+        is_turn = func is torch.transpose and kwargs == {"dim0": 1, "dim1": 2}
+        if is_turn and isinstance(first, ExpertsSource):
+            pieces, transposed, interleaved = first.details
+            return ExpertsSource.of(pieces, not transposed, interleaved)
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -57,6 +65,17 @@ class ComputedSource(Source):
         matrix: torch.Tensor = values()
         release()
         return matrix
+
+
+class TransposedSource(Source):
+    """Details: a source [outputs, inputs], for a module that holds [inputs, outputs]."""
+
+    @classmethod
+    def of(cls, matrix: torch.Tensor) -> "TransposedSource":
+        return cls(matrix.shape[::-1], matrix)
+
+    def materialize(self) -> torch.Tensor:
+        return self.details[0].materialize().T.contiguous()  # type: ignore[no-any-return]
 
 
 def rows_of(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

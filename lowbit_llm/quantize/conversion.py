@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 import statistics
 import warnings
 from typing import Any
@@ -31,6 +32,8 @@ _TOKENS = {"default": 2048, "best": 16384}
 _SENSITIVITY_WINDOWS, _SENSITIVITY_TOKENS = 12, 192
 # Decoding slows in proportion to the bytes.
 _BEST_GROWTH = 1.025
+# Weights that stay in float are worth a warning from this share of all, or this many.
+_NOTABLE_SHARE, _NOTABLE_COUNT = 0.04, 250_000_000
 
 
 def _repack(weight: Weight, matrices: list[RoundedMatrix]) -> str | None:
@@ -74,6 +77,35 @@ def _keep_rounded(weights: list[Weight], config: LowBitConfig) -> list[Weight]:
             stacklevel=2,
         )
     return left
+
+
+def _warn_of_floats(
+    model: nn.Module, selected: list[Weight], config: LowBitConfig, fresh: frozenset[str]
+) -> None:
+    """Says what will take far more memory than low bits would, unless the caller chose that."""
+    sizes = {
+        name: parameter.numel()
+        for name, parameter in model.named_parameters()
+        if name not in fresh and not any(part in name for part in config.modules_to_not_convert)
+    }
+    notable = min(_NOTABLE_COUNT, _NOTABLE_SHARE * sum(p.numel() for p in model.parameters()))
+
+    def warn(names: list[str], reason: str) -> None:
+        if names and (count := sum(sizes[name] for name in names)) > notable:
+            warnings.warn(
+                f"{4 * count / 1e6:,.1f} MB of weights stay in float32, such as "
+                f"{max(names, key=sizes.__getitem__)}. {reason}",
+                stacklevel=3,
+            )
+
+    packable = {id(weight.parameter) for weight in selected}
+    matrices = [n for n, p in model.named_parameters() if p.dim() > 1 and id(p) not in packable]
+    warn([name for name in matrices if name in sizes], "Their kind of layer has no low-bit form.")
+    # Quantizers leave the vocabulary's weights in float as a rule, and the docs say so.
+    floats = [w for w in selected if not w.is_pinned and not w.is_rounded]
+    if not config.format and len(floats) < len(selected):
+        in_layers = [w.name for w in floats if w.name in sizes and re.search(r"\.\d+\.", w.name)]
+        warn(in_layers, "Add load_in_4bit=True to convert them too.")
 
 
 def _make_rest_float32(model: nn.Module, weights: list[Weight], owns_sources: bool) -> None:
@@ -194,6 +226,7 @@ def convert_model(
     `fresh` names parameters that the checkpoint lacks. They stay in float, to be trained.
     """
     weights = [weight for weight in select_weights(model, config) if weight.name not in fresh]
+    _warn_of_floats(model, weights, config, fresh)
     weights = _keep_rounded(weights, config)
     if documents is not None and not weights:
         raise ValueError("This checkpoint is rounded already. Calibrate the original model.")

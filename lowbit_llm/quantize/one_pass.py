@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
-from ..nn.experts import DOWN
+from ..nn.stacks import DOWN, has_common_form, stack_layouts
 from .feedback import feedback_coefficients
 from .rounding import choose_input_scale, pack
 from .selection import promoted
@@ -29,6 +29,14 @@ _TOKENS_PER_EXPERT = 64
 
 class _NothingLeft(Exception):
     """Ends the calibration call before it computes logits."""
+
+
+def _is_out_of_sight(weight: Weight) -> bool:
+    """Whether its input arises inside a forward that is not ours, where it cannot be watched."""
+    module = weight.modules[0]
+    if not weight.is_stack or has_common_form(module):
+        return False
+    return not stack_layouts(module)[weight.attribute].takes_input
 
 
 class OnePass:
@@ -49,6 +57,8 @@ class OnePass:
         with logging.tqdm(
             total=len(self._pending), desc="Converting to low bits"
         ) as self._progress:
+            for weight in list(filter(_is_out_of_sight, self._pending)):
+                self._convert(weight, None)
             if inputs is not None and self._pending:
                 self._calibrate(model, inputs)
             while self._pending:

@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,9 +12,11 @@ from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.files import read_tensors
 from ..kernels.memory import cache_in_huge_pages
-from ..nn.experts import install_packed_stack, stack_names, stack_shape
+from ..nn.experts import install_packed_stack
 from ..nn.layers import PACKABLE, install_packed
 from ..nn.sources import Source
+from ..nn.stacks import stack_names, stack_shape
+from .completeness import absent_tensors, unused_error, unused_tensors
 from .conversion import convert_model
 from .lazy_experts import keep_experts_apart
 from .memory_check import converted_bytes, require_memory
@@ -69,11 +73,14 @@ class LowBitQuantizer(HfQuantizer):
         self.source_name = os.path.dirname(files[0]) if files else model.name_or_path
         self.source_name = self.source_name if request is None or files else request.origin.name
         # A state dict is its caller's, unless one of our readers made it.
-        self.owns_sources, self.read_by_us = bool(files or ours), bool(ours)
+        self.owns_sources = bool(files or ours)
         # With a device map, what does not fit may stay in its file.
         may_stay_on_disk = self.device_map not in (None, {"": torch.device("cpu")})
         stored_by_name = ours or read_tensors(files, "meta")
         stored = stored_by_name.values()
+        if self.owns_sources or self.pre_quantized:
+            values = cache(lambda: ours or read_tensors(files, "cpu"))
+            self._check_report(model, values, request is None or request.may_cut_layers)
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
             if not may_stay_on_disk:
@@ -103,7 +110,7 @@ class LowBitQuantizer(HfQuantizer):
         dtype = sizes.most_common(1)[0][0] if sizes.total() else self.source_dtype
         for weight in weights:
             for module in weight.modules:
-                parameter = module.get_parameter(weight.attribute)
+                parameter: Any = module._parameters[weight.attribute]
                 parameter.data = parameter.data.to(dtype)
 
     def finish_loading(
@@ -112,8 +119,6 @@ class LowBitQuantizer(HfQuantizer):
         # A saved checkpoint has the model's own tensor names, whatever layout it came from.
         model._weight_conversions = []
         fresh = {name for name, parameter in model.named_parameters() if not _was_loaded(parameter)}
-        if self.pre_quantized or self.read_by_us:
-            self._check_complete(model, fresh)
         if self.pre_quantized:
             self._install_packed(model)
             require_finite(model)
@@ -146,19 +151,20 @@ class LowBitQuantizer(HfQuantizer):
             ):
                 raise self._wrong_shape(name, tensor.shape, parameter.shape)
 
-    def _check_complete(self, model: Any, fresh: set[str]) -> None:
-        """Under another class than it was saved from, only the body has to be there."""
-        if type(model).__name__ not in (model.config.architectures or ()):
-            body = "" if model.base_model is model else f"{model.base_model_prefix}."
-            fresh = {name for name in fresh if name.startswith(body) and "pooler." not in name}
-        elif self.pre_quantized:
-            unused = self.packed_names - self.shapes.keys()
-            # Counted too, because transformers may have renamed tensors that it did load.
-            loaded = sum(parameter.dtype == torch.int8 for parameter in model.parameters())
-            if unused and len(self.packed_names) > loaded:
-                raise self._mismatch(min(unused), "config.json leaves no place for it")
-        if fresh:
-            raise self._mismatch(min(fresh), "it is missing")
+    def _check_report(
+        self, model: Any, stored: Callable[[], dict[str, torch.Tensor]], may_cut_layers: bool
+    ) -> None:
+        """transformers shows a quantizer no loading report, so this meets it on its way."""
+
+        def adjust_and_check(report: Any, *args: Any, **kwargs: Any) -> None:
+            del model._adjust_missing_and_unexpected_keys
+            model._adjust_missing_and_unexpected_keys(report, *args, **kwargs)
+            if unused := unused_tensors(model, report.unexpected_keys, stored, may_cut_layers):
+                raise unused_error(unused, model, self.source_name)
+            if absent := absent_tensors(model, report.missing_keys):
+                raise self._mismatch(min(absent), "it is missing")
+
+        model._adjust_missing_and_unexpected_keys = adjust_and_check
 
     def _install_packed(self, model: nn.Module) -> None:
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):

@@ -28,6 +28,8 @@ class Request:
     # The state dict, if one of our readers made it from the checkpoint's files.
     tensors: dict[str, torch.Tensor] | None = None
     placement: Placement = field(default_factory=Placement)
+    # The caller has chosen the config or its depth, and so may want only the first layers.
+    may_cut_layers: bool = False
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

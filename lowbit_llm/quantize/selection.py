@@ -8,8 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..formats import FORMATS, Format
 from ..models.patch import find_decoders
-from ..nn.experts import stack_names
-from ..nn.layers import PACKABLE
+from ..nn.layers import PACKABLE, float_matrix
+from ..nn.stacks import is_float_stack, stack_names
 from .config import LowBitConfig
 from .weight import Weight
 
@@ -50,6 +50,16 @@ def _owners_by_weight(model: nn.Module) -> list[dict[str, nn.Module]]:
     return list(groups.values())
 
 
+def _is_router(model: nn.Module, name: str) -> bool:
+    """A gate that is as wide as its input, and has no experts beside it, is a plain projection."""
+    parent, _, own = name.rpartition(".")
+    if own not in _ROUTER_NAMES:
+        return False
+    outputs, inputs = float_matrix(model.get_submodule(name)).shape
+    siblings = model.get_submodule(parent).named_children()
+    return outputs < inputs or any("expert" in sibling for sibling, _ in siblings)
+
+
 def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
     for part in config.modules_to_not_convert:
         if not any(part in name for name, _ in model.named_modules(remove_duplicate=False)):
@@ -66,7 +76,7 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
         if any(part in module_name for part in config.modules_to_not_convert):
             return False
         if attribute in stack_names(module):
-            return all(module.get_parameter(each).dim() == 3 for each in stack_names(module))
+            return all(is_float_stack(module, each) for each in stack_names(module))
         if attribute != "weight" or not isinstance(module, PACKABLE):
             return False
         weight = module._parameters["weight"]
@@ -79,10 +89,10 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
             return False
         # Tables of positions, segments and attention biases are small, and added unattenuated.
         if isinstance(module, nn.Embedding) and (
-            module.num_embeddings < vocabulary or module.max_norm
+            module.num_embeddings < vocabulary / 2 or module.max_norm
         ):
             return False
-        return module_name.rpartition(".")[2] not in _ROUTER_NAMES
+        return not _is_router(model, module_name)
 
     format, weights = FORMATS[config.format or "sym_int8"], []
     unmatched = set(config.layer_formats)

@@ -10,9 +10,10 @@ from torch import nn
 from ..formats import Format, PackedWeight, packed_shape
 from ..formats.rounded import RoundedMatrix, joined, made_alike
 from ..kernels.experts import padded_rows
-from ..nn.experts import float_pieces, install_packed_stack, stack_shape
+from ..nn.experts import install_packed_stack
 from ..nn.layers import float_matrix, install_packed
-from ..nn.sources import RoundedSource
+from ..nn.sources import ExpertsSource, RoundedSource, Source
+from ..nn.stacks import float_pieces, stack_names, stack_shape
 
 # One matrix for each expert, or just one; each is pieces [outputs, inputs], one below the other.
 Pieces = list[list[torch.Tensor]]
@@ -33,8 +34,8 @@ class Weight:
 
     def __post_init__(self) -> None:
         self.attribute = self.name.rpartition(".")[2]
-        self.is_stack = self.attribute != "weight"
         first = self.modules[0]
+        self.is_stack = self.attribute in stack_names(first)
         # Experts, outputs and inputs.
         self.shape: tuple[Any, ...] = (
             stack_shape(first, self.attribute) if self.is_stack else (1, *float_matrix(first).shape)
@@ -49,6 +50,14 @@ class Weight:
     def pieces(self) -> Pieces:
         first = self.modules[0]
         return float_pieces(first, self.attribute) if self.is_stack else [[float_matrix(first)]]
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the checkpoint has it in low bits."""
+        stored = self.parameter
+        return isinstance(
+            stored.details[0][0][0] if isinstance(stored, ExpertsSource) else stored, Source
+        )
 
     def rounded_already(self) -> list[RoundedMatrix] | None:
         """The matrices, if the checkpoint has them in one format that we can keep."""

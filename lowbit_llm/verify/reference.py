@@ -13,10 +13,10 @@ from ..formats import PackedWeight, reference
 from ..kernels import matrix as kernels
 from ..kernels.memory import evict, is_file_backed
 from ..models.patch import unfuse
-from ..nn.experts import LowBitExperts, stack_names
 from ..nn.extend import extend
 from ..nn.layers import PACKABLE, LowBitEmbedding
 from ..nn.packed_module import PackedModule
+from ..nn.stacks import PackedStacks, has_common_form
 
 _SLAB_ELEMENTS, _LARGE_ELEMENTS = 1 << 24, 1 << 19
 
@@ -66,7 +66,7 @@ def dequantized_twin(model: Any) -> Any:
     for name, module in list(twin.named_modules()):
         if isinstance(module, PackedModule) and not isinstance(module, LowBitEmbedding):
             extend(module, _DecodesToMultiply)
-        elif isinstance(module, LowBitExperts):
+        elif isinstance(module, PackedStacks):
             extend(module, _DecodesExperts)
         elif type(module).__name__.endswith("RotaryEmbedding") and hasattr(module, "config"):
             # Built anew, so that a stale or rounded table is not taken for the truth.
@@ -122,7 +122,7 @@ def load_original(source: str, **options: Any) -> Any:
     for module in model.modules():
         # Small ones are widened now: some models cast an input to their dtype.
         is_large = any(each.numel() >= _LARGE_ELEMENTS for each in module.parameters(recurse=False))
-        if is_large and (isinstance(module, PACKABLE) or stack_names(module)):
+        if is_large and (isinstance(module, PACKABLE) or has_common_form(module)):
             extend(module, _WidensWhileRunning)
             continue
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):

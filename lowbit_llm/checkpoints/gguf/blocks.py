@@ -12,6 +12,7 @@ from ...formats.rounded import RoundedMatrix
 from ...kernels.memory import releaser
 from ...nn.sources import ComputedSource, RoundedSource
 from ..bits import bit_fields
+from ..leftovers import UnsupportedError
 
 
 def _halves(blocks: torch.Tensor, start: int, count: int) -> torch.Tensor:
@@ -107,10 +108,7 @@ def matrix_of(data: torch.Tensor, kind: gguf.GGMLQuantizationType, name: str) ->
     try:
         gguf.quants.dequantize(data[:1].numpy(), kind)
     except NotImplementedError:
-        raise ValueError(
-            f"{name} has GGUF type {kind.name}, which cannot be read. "
-            "Use a file in another type, such as Q4_K_M."
-        ) from None
+        raise UnsupportedError(f"its tensor {name} has GGUF type {kind.name}") from None
 
     def values() -> torch.Tensor:
         return torch.from_numpy(gguf.quants.dequantize(data.numpy(), kind))

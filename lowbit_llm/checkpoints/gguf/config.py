@@ -1,149 +1,100 @@
 """A transformers config from GGUF metadata. Each architecture states what it adds to Llama's."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from transformers import AutoConfig
 
+from ..leftovers import UnsupportedError
 from .container import GGUFFile
+from .metadata import Metadata
+from .rope import read_rope
 
 Settings = dict[str, Any]
-_REQUIRED = object()
+_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3  # values of expert_gating_func
 
 
-class _Metadata:
-    def __init__(self, file: GGUFFile) -> None:
-        self.file, self.architecture = file, file.metadata.get("general.architecture")
-
-    def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self.file.metadata.get(f"{self.architecture}.{key}", default)
-        if value is _REQUIRED:
-            raise ValueError(f"it has no {self.architecture}.{key}")
-        if isinstance(value, int | float) and not 0 <= value < 2**31:
-            raise ValueError(f"its {self.architecture}.{key} is {value}")
-        return value
-
-    def has(self, tensor: str) -> bool:
-        return any(name.endswith(tensor) for name in self.file.tensors)
-
-    def floats(self, tensor: str) -> list[float]:
-        return [float(value) for value in self.file.tensors[tensor].data[:1024]]
-
-    @property
-    def layers(self) -> int:
-        return int(self("block_count") - self("nextn_predict_layers", 0))
-
-    @property
-    def head_size(self) -> int:
-        return int(
-            self("attention.key_length", None)
-            or self("embedding_length") // self("attention.head_count")
-        )
-
-
-def _rope(get: _Metadata, theta: float = 10000.0) -> Settings:
-    rope: Settings = {
-        "rope_type": get("rope.scaling.type", "none"),
-        "rope_theta": get("rope.freq_base", theta),
-    }
-    original = get("rope.scaling.original_context_length", get("context_length"))
-    if get.has("rope_freqs.weight"):
-        # LongRoPE with one table is transformers' way to say: divide each frequency by its factor.
-        factors = get.floats("rope_freqs.weight")
-        rope |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
-        rope |= {
-            "factor": 1.0,
-            "attention_factor": 1.0,
-            "original_max_position_embeddings": get("context_length"),
-        }
-    elif get.has("rope_factors_long.weight"):
-        rope |= {
-            f"{kind}_factor": get.floats(f"rope_factors_{kind}.weight")
-            for kind in ("short", "long")
-        }
-        rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
-        rope["factor"] = get("context_length") / original
-    elif rope["rope_type"] == "none":
-        rope["rope_type"] = "default"
-    elif rope["rope_type"] == "linear":
-        rope["factor"] = get("rope.scaling.factor")
-    elif rope["rope_type"] == "yarn":
-        rope |= {"factor": get("rope.scaling.factor"), "original_max_position_embeddings": original}
-        for ours, theirs in (
-            ("beta_fast",) * 2,
-            ("beta_slow",) * 2,
-            ("truncate",) * 2,
-            ("attention_factor", "attn_factor"),
-        ):
-            if (value := get(f"rope.scaling.yarn_{theirs}", None)) is not None:
-                rope[ours] = value
-        if log_multiplier := get("rope.scaling.yarn_log_multiplier", None):
-            rope["mscale"] = rope["mscale_all_dim"] = round(10 * log_multiplier, 5)
-    else:
-        raise ValueError(f"its rotary scaling, {rope['rope_type']!r}, is unknown")
-    if not rope["rope_theta"] or not all(map(math.isfinite, rope.get("long_factor", ()))):
-        raise ValueError("its rotary frequencies are not finite")
-    return rope
-
-
-def _partial_rope(get: _Metadata) -> Settings:
+def _partial_rope(get: Metadata) -> Settings:
     return {
-        "rope_parameters": _rope(get)
+        "rope_parameters": read_rope(get)
         | {"partial_rotary_factor": get("rope.dimension_count") / get.head_size}
     }
 
 
-def _llama(get: _Metadata) -> Settings:
+def _llama(get: Metadata) -> Settings:
     if get("expert_count", 0):
         experts = {
             "num_local_experts": get("expert_count"),
             "num_experts_per_tok": get("expert_used_count"),
         }
+        get.require("expert_weights_norm", True)
         return {"model_type": "mixtral", **experts}
     return {"model_type": "llama", "mlp_bias": get.has("ffn_up.bias")}
 
 
-def _smollm3(get: _Metadata) -> Settings:
-    pattern = get("attention.rope_pattern", None) or get("rope.pattern", None)
+def _smollm3(get: Metadata) -> Settings:
+    pattern = get.by_layer("attention.rope_pattern", get.by_layer("rope.pattern", None))
     return {"model_type": "smollm3", "no_rope_layers": pattern and list(map(int, pattern))}
 
 
-def _qwen3_moe(get: _Metadata) -> Settings:
+def _qwen3_moe(get: Metadata) -> Settings:
     return {
         "model_type": "qwen3_moe",
         "num_experts": get("expert_count"),
         "num_experts_per_tok": get("expert_used_count"),
         "moe_intermediate_size": get("expert_feed_forward_length"),
-        "norm_topk_prob": True,
+        "norm_topk_prob": bool(get("expert_weights_norm", True)),
     }
 
 
-def _gemma(get: _Metadata, layers_of_27b: int) -> Settings:
-    # No key holds the attention scale. llama.cpp knows the one exception by its depth too.
-    wide = get("embedding_length") // get("attention.head_count")
+def _windows(get: Metadata, period: int, default: int = 0) -> Settings:
+    """The last of each `period` layers sees everything. Without a window, all do."""
+    window = get("attention.sliding_window", default)
+    slides = get.by_layer("attention.sliding_window_pattern", period)
+    if not isinstance(slides, list):
+        slides = [not slides or (index + 1) % slides for index in range(get.layers)]
     return {
-        "query_pre_attn_scalar": wide if get.layers == layers_of_27b else get.head_size,
-        "sliding_window": get("attention.sliding_window", get("context_length")),
-        "final_logit_softcapping": get("final_logit_softcapping", None),
+        "sliding_window": window or get("context_length"),
+        "layer_types": [
+            "sliding_attention" if window and each else "full_attention"
+            for each in slides[: get.layers]
+        ],
     }
 
 
-def _gemma2(get: _Metadata) -> Settings:
+def _query_scalar(get: Metadata, layers_of_27b: int) -> int:
+    """Converters write no attention scale. llama.cpp knows the one exception by its depth too."""
+    wide = get("embedding_length") // get("attention.head_count")
+    scalar: int = wide if get.layers == layers_of_27b else get.head_size
+    if scale := get("attention.scale", 0):
+        scalar = round(scale**-2)
+        if abs(scale * scalar**0.5 - 1) > 1e-5:
+            get.require("attention.scale", 0)
+    return scalar
+
+
+def _gemma2(get: Metadata) -> Settings:
     return {
         "model_type": "gemma2",
-        "attn_logit_softcapping": get("attn_logit_softcapping"),
-        **_gemma(get, 46),
+        "query_pre_attn_scalar": _query_scalar(get, 46),
+        "attn_logit_softcapping": get("attn_logit_softcapping", 50.0) or None,
+        "final_logit_softcapping": get("final_logit_softcapping", 30.0) or None,
+        **_windows(get, 2, 4096),
     }
 
 
-def _gemma3(get: _Metadata) -> Settings:
+def _gemma3(get: Metadata) -> Settings:
     local = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", 10000.0)}
-    rope = {"full_attention": _rope(get, 1e6), "sliding_attention": local}
-    return {"model_type": "gemma3_text", "rope_parameters": rope, **_gemma(get, 62)}
+    return {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": _query_scalar(get, 62),
+        "rope_parameters": {"full_attention": read_rope(get, 1e6), "sliding_attention": local},
+        "final_logit_softcapping": get("final_logit_softcapping", 0) or None,
+        **_windows(get, 6),
+    }
 
 
-def _phi3(get: _Metadata) -> Settings:
+def _phi3(get: Metadata) -> Settings:
     return {
         "model_type": "phi3",
         "sliding_window": get("attention.sliding_window", 0) or None,
@@ -154,36 +105,37 @@ def _phi3(get: _Metadata) -> Settings:
     }
 
 
-def _gpt_oss(get: _Metadata) -> Settings:
-    rope = _rope(get)
+def _gpt_oss(get: Metadata) -> Settings:
+    rope = read_rope(get)
+    get.require("expert_gating_func", 0, _SOFTMAX, _SOFTMAX_OF_CHOSEN)
     return {
         "model_type": "gpt_oss",
+        "intermediate_size": get("expert_feed_forward_length", get("feed_forward_length")),
         "num_local_experts": get("expert_count"),
         "num_experts_per_tok": get("expert_used_count"),
-        "sliding_window": get("attention.sliding_window"),
+        **_windows(get, 2, get("attention.sliding_window")),
         "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
     }
 
 
-def _routed_and_shared(get: _Metadata) -> Settings:
+def _routed_and_shared(get: Metadata) -> Settings:
     if not get.has("exp_probs_b.bias"):
-        raise ValueError(
-            "its experts are routed as DeepSeek-V2's, and only DeepSeek-V3's way is known"
-        )
+        raise UnsupportedError("its experts are routed as DeepSeek-V2's, without exp_probs_b")
+    get.require("expert_gating_func", 0, _SIGMOID)
     return {
         "n_routed_experts": get("expert_count"),
         "n_shared_experts": get("expert_shared_count"),
         "num_experts_per_tok": get("expert_used_count"),
         "moe_intermediate_size": get("expert_feed_forward_length"),
         "first_k_dense_replace": get("leading_dense_block_count", 0),
-        "routed_scaling_factor": get("expert_weights_scale", 1.0),
+        "routed_scaling_factor": get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": get("expert_weights_norm", False),
-        "n_group": get("expert_group_count", 1),
-        "topk_group": get("expert_group_used_count", 1),
+        "n_group": get("expert_group_count", 0) or 1,
+        "topk_group": get("expert_group_used_count", 0) or 1,
     }
 
 
-def _glm4_moe(get: _Metadata) -> Settings:
+def _glm4_moe(get: Metadata) -> Settings:
     norms = get.has("attn_q_norm.weight")
     return {
         "model_type": "glm4_moe",
@@ -193,12 +145,17 @@ def _glm4_moe(get: _Metadata) -> Settings:
     }
 
 
-def _deepseek(get: _Metadata) -> Settings:
-    rotary = get("rope.dimension_count")
+def _deepseek(get: Metadata) -> Settings:
+    rotary, rope = get("rope.dimension_count"), read_rope(get)
+    log_multiplier = get("rope.scaling.yarn_log_multiplier", 0)
+    if log_multiplier and rope["rope_type"] == "yarn":
+        get.require("rope.scaling.attn_factor", 1)
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * log_multiplier, 5)
     return {
+        "rope_parameters": rope,
         "model_type": "deepseek_v3",
         "num_key_value_heads": get("attention.head_count"),
-        "q_lora_rank": get("attention.q_lora_rank", None),
+        "q_lora_rank": get("attention.q_lora_rank", 0) or None,
         "kv_lora_rank": get("attention.kv_lora_rank"),
         "head_dim": rotary,
         "qk_rope_head_dim": rotary,
@@ -208,18 +165,22 @@ def _deepseek(get: _Metadata) -> Settings:
     }
 
 
-def _glm_dsa(get: _Metadata) -> Settings:
-    kinds = get("attention.indexer.types", None)
+def _glm_dsa(get: Metadata) -> Settings:
+    # Early files of GLM-5.2, which alone has this long a context, do not say which layers share.
+    shares = get("context_length") >= 2**20
+    usual = [not shares or index < 2 or index % 4 == 2 for index in range(get.layers)]
+    kinds = get.by_layer("attention.indexer.types", usual)
+    kinds = kinds if isinstance(kinds, list) else [kinds] * get.layers
     return _deepseek(get) | {
         "model_type": "glm_moe_dsa",
         "index_n_heads": get("attention.indexer.head_count"),
         "index_head_dim": get("attention.indexer.key_length"),
         "index_topk": get("attention.indexer.top_k"),
-        "indexer_types": kinds and ["full" if own else "shared" for own in kinds[: get.layers]],
+        "indexer_types": ["full" if own else "shared" for own in kinds[: get.layers]],
     }
 
 
-_ARCHITECTURES: dict[str, Callable[[_Metadata], Settings]] = {
+_ARCHITECTURES: dict[str, Callable[[Metadata], Settings]] = {
     "llama": _llama,
     "smollm3": _smollm3,
     "qwen2": lambda get: {"model_type": "qwen2"},
@@ -239,7 +200,12 @@ _ARCHITECTURES: dict[str, Callable[[_Metadata], Settings]] = {
 
 def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
     """`token_ids` are the config's fields for special tokens."""
-    get = _Metadata(file)
+    get = Metadata(file)
+    if (kind := file.metadata.get("general.type", "model")) != "model":
+        raise ValueError(
+            f"{file.path} holds no language model: its general.type is {kind!r:.40}. "
+            "Pass the model's own GGUF file."
+        )
     if not isinstance(get.architecture, str) or get.architecture not in _ARCHITECTURES:
         raise ValueError(
             f"{file.path} has the GGUF architecture {get.architecture!r:.60}. lowbit_llm reads "
@@ -258,7 +224,7 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
             "head_dim": get.head_size,
             "max_position_embeddings": get("context_length"),
             "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
-            "rope_parameters": _rope(get),
+            "rope_parameters": read_rope(get),
             "attention_bias": get.has("attn_q.bias") or get.has("attn_qkv.bias"),
             "tie_word_embeddings": "output.weight" not in file.tensors,
             **token_ids,
@@ -267,6 +233,8 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
         experts = get("expert_count", 0)
         if experts and not 0 < get("expert_used_count") <= experts:
             raise ValueError(f"it uses {get('expert_used_count')} of {experts} experts")
-        return AutoConfig.for_model(**settings)
+        config = AutoConfig.for_model(**settings)
+        get.refuse_leftovers()
+        return config
     except Exception as error:  # configs check their fields, each with its own kind of error
-        raise file.damaged(error) from None
+        raise file.error(error) from None

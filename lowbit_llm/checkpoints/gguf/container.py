@@ -2,17 +2,32 @@
 
 import re
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType, ReaderTensor
+from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderTensor
+
+from ..files import is_out_of_memory
+from ..leftovers import Recorded, UnsupportedError, unsupported
 
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _MOST_ENTRIES, _MOST_ARRAY_ITEMS = 100_000, 4_000_000
 _LENGTH = struct.Struct("<Q")
+_VERSIONS = (2, 3)
+# Larger numbers of versions and types are damage, since these are given out one by one.
+_PLAUSIBLE_NUMBERS = range(1, 1024)
+
+
+def _require_known(number: int, known: Container[int], what: str) -> None:
+    if number not in known:
+        raise (UnsupportedError if number in _PLAUSIBLE_NUMBERS else ValueError)(f"{what} {number}")
+
+
+def _value_type(number: int) -> GGUFValueType:
+    _require_known(int(number), list(GGUFValueType), "its metadata has GGUF value type")
+    return GGUFValueType(number)
 
 
 class _CheckedReader(GGUFReader):
@@ -20,13 +35,18 @@ class _CheckedReader(GGUFReader):
 
     def __init__(self, path: str) -> None:
         self.arrays: dict[int, list[Any]] = {}  # by the offset of their field's value
+        with open(path, "rb") as file:
+            magic, version = struct.unpack("<4sI", file.read(8))
+        if magic != b"GGUF":
+            raise ValueError("it does not begin as one")
+        if version in (each << 24 for each in _VERSIONS):
+            raise UnsupportedError("it is big-endian")
+        _require_known(version, _VERSIONS, "it has GGUF version")
         super().__init__(path, "c")
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data) or count < 0:
             raise ValueError(f"it ends at byte {len(self.data)}, before its contents do")
-        if self.byte_order != "I":
-            raise ValueError("it is big-endian")
         return super()._get(offset, dtype, count, override_order)
 
     def _build_fields(self, offs: int, count: int) -> int:
@@ -34,10 +54,16 @@ class _CheckedReader(GGUFReader):
             raise ValueError(f"it claims over {_MOST_ENTRIES} tensors or metadata entries")
         return super()._build_fields(offs, count)
 
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        for field in fields:
+            kind = int(field.parts[4][0])  # after the name and the shape, each with its length
+            _require_known(kind, GGML_QUANT_SIZES, f"its tensor {field.name:.200} has GGUF type")
+        super()._build_tensors(start_offs, fields)
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type != GGUFValueType.ARRAY:
+        if _value_type(raw_type) != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        kind = _value_type(self._get(orig_offs, np.uint32)[0])
         count, at = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
         if count > _MOST_ARRAY_ITEMS or kind == GGUFValueType.ARRAY:
             raise ValueError(f"it has a nested array, or one of over {_MOST_ARRAY_ITEMS} items")
@@ -64,11 +90,18 @@ class _CheckedReader(GGUFReader):
         }
 
 
-@dataclass
 class GGUFFile:
-    path: str
-    metadata: dict[str, Any]
-    tensors: dict[str, ReaderTensor]
+    def __init__(
+        self, path: str, metadata: dict[str, Any], tensors: dict[str, ReaderTensor]
+    ) -> None:
+        self.path, self.metadata, self.tensors = path, Recorded(metadata), tensors
+
+    def error(self, cause: Exception) -> Exception:
+        """What to raise for an error that came up in reading this file."""
+        if is_out_of_memory(cause):
+            return cause
+        is_whole = isinstance(cause, UnsupportedError)
+        return unsupported(self.path, cause) if is_whole else self.damaged(cause)
 
     def damaged(self, problem: object) -> ValueError:
         return ValueError(
@@ -82,9 +115,9 @@ def _read_one(path: str) -> GGUFFile:
     try:
         with np.errstate(over="raise"):
             reader = _CheckedReader(path)
-        file.metadata = reader.metadata()
+        file.metadata = Recorded(reader.metadata())
     except (ValueError, KeyError, IndexError, TypeError, ArithmeticError, struct.error) as error:
-        raise file.damaged(error) from None
+        raise file.error(error) from None
     end = reader.data_offset
     for tensor in sorted(reader.tensors, key=lambda tensor: tensor.data_offset):
         if tensor.data_offset < end or tensor.data_offset % reader.alignment or not tensor.n_bytes:

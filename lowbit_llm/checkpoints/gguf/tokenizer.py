@@ -1,5 +1,6 @@
 """A tokenizer from GGUF metadata."""
 
+import re
 from typing import Any
 
 from gguf import TokenType
@@ -15,8 +16,10 @@ from tokenizers import (
 )
 from transformers import PreTrainedTokenizerFast
 
+from ..leftovers import Recorded, UnsupportedError, any_of, refuse_settings
 from .container import GGUFFile
 
+_PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -55,6 +58,12 @@ _SPLITS = {
     for name in names
 }
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "glm4", "glm5", "gpt-4o", "tekken")
+_STARTS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "tekken")
+# The list of tokens shows the same, or llama.cpp applies the key only to other kinds of tokenizer.
+_HARMLESS = any_of(r"""
+    .*_token_id pre scores merges added_tokens token_type_count suppress_tokens add_space_prefix
+    add_sep_token remove_extra_whitespaces clean_spaces precompiled_charsmap
+""")
 # Chat templates end turns with these, and many files do not list them as stops.
 _TURN_ENDS = (
     "<|im_end|>",
@@ -69,9 +78,9 @@ _TURN_ENDS = (
 def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer:
     name = fields.get("pre")
     if name not in _SPLITS:
-        raise NotImplementedError(
-            f"it splits text in a way, {name!r:.40}, that lowbit_llm does not know"
-        )
+        raise UnsupportedError(f"it splits text in a way, {name!r:.40}, that is not known")
+    if (scheme := fields.get("metaspace.prepend_scheme", "never")) != "never":
+        refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
     merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
     if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
         raise ValueError("its merges do not fit its tokens")
@@ -82,12 +91,14 @@ def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer
         pre_tokenizers.Sequence([*splits, as_bytes]),
         decoders.ByteLevel(),
     )
-    if _SPLITS[name] is _SPLITS["qwen2"]:
+    if fields.get("normalizer.nfc", _SPLITS[name] is _SPLITS["qwen2"]):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _sentencepiece(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer:
+def _sentencepiece(
+    vocabulary: dict[str, int], fields: dict[str, Any], added: list[AddedToken]
+) -> Tokenizer:
     """SentencePiece merges whichever two neighbours make the piece with the best score."""
     scores, kinds = fields["scores"], fields["token_type"]
     pieces = [
@@ -103,23 +114,79 @@ def _sentencepiece(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokeni
     tokenizer = Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefixed = fields.get("add_space_prefix", True)
+    scheme = fields.get("metaspace.prepend_scheme", "always")
+    if scheme not in ("always", "first", "never"):
+        refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
+    prefixed = fields.get("add_space_prefix", True) and scheme != "never"
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(
         [*steps, *([decoders.Strip(" ", 1, 0)] if prefixed else [])]
     )
-    prefix = [normalizers.Prepend("▁")] if prefixed else []
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    changes: list[Any] = [normalizers.NFC()] if fields.get("normalizer.nfc") else []
+    if stripping := [re.escape(token.content) for token in added if token.rstrip]:
+        # rstrip alone would leave the white space in the token's text.
+        changes.append(normalizers.Replace(Regex(rf"(?<={'|'.join(stripping)})\s+"), ""))
+    if prefixed and scheme == "always" and not stripping:
+        changes.append(normalizers.Prepend("▁"))
+    elif prefixed:
+        # This comes after normalized tokens are found. It adds no prefix to a leading space.
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        changes += [normalizers.Replace(Regex(r"\A[ ▁]"), "▁▁")] if scheme == "always" else []
+    tokenizer.normalizer = normalizers.Sequence([*changes, normalizers.Replace(" ", "▁")])
     return tokenizer
 
 
-def _fields(file: GGUFFile) -> dict[str, Any]:
-    prefix = "tokenizer.ggml."
-    return {
-        key.removeprefix(prefix): value
-        for key, value in file.metadata.items()
-        if key.startswith(prefix)
-    }
+def _fields(file: GGUFFile, prefix: str = _PREFIX) -> Recorded[Any]:
+    return Recorded(
+        {key.removeprefix(prefix): v for key, v in file.metadata.items() if key.startswith(prefix)}
+    )
+
+
+def _added_tokens(tokens: list[str], kinds: list[int], file: GGUFFile) -> list[AddedToken]:
+    """Those that are found in text before it is split."""
+    # Phi-3's take in the white space after them. No key says so: llama.cpp too goes by the name.
+    name = file.metadata.get("general.name", file.metadata.get("general.architecture"))
+    is_phi3 = bool(re.search(r"phi[-_ ]?3", str(name), re.IGNORECASE))
+    is_phi3 &= file.metadata[f"{_PREFIX}model"] == "llama"
+
+    def strips(token: str) -> bool:
+        return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+
+    return [
+        AddedToken(
+            token,
+            normalized=strips(token),
+            special=kind == TokenType.CONTROL,
+            rstrip=strips(token),
+        )
+        for token, kind in zip(tokens, kinds, strict=True)
+        if kind == TokenType.CONTROL or (kind == TokenType.USER_DEFINED and token.strip("▁"))
+    ]
+
+
+def _framing(first: int | None, last: int | None, tokens: list[str]) -> Any:
+    """Puts the tokens with these numbers around each text."""
+    marks = {name: n for name, n in (("first", first), ("last", last)) if n is not None}
+    one, other = (
+        [part for part in ("first", text, "last") if part == text or part in marks]
+        for text in ("$A", "$B:1")
+    )
+    pieces = [{"id": name, "ids": [n], "tokens": [tokens[n]]} for name, n in marks.items()]
+    return processors.TemplateProcessing(" ".join(one), " ".join(one + other), pieces)
+
+
+def _chat_template(file: GGUFFile) -> Any:
+    """With several, such as one for tools, transformers takes them by name."""
+    default, named = file.metadata.get(_TEMPLATE), dict(_fields(file, f"{_TEMPLATE}."))
+    return ({"default": default} if default else {}) | named if named else default
+
+
+def suppressed_tokens(file: GGUFFile) -> list[int] | None:
+    """Those that must never be generated."""
+    numbers = _fields(file).get("suppress_tokens", [])
+    if not isinstance(numbers, list) or not all(isinstance(n, int) for n in numbers):
+        raise file.damaged(f"its {_PREFIX}suppress_tokens is not a list of token numbers")
+    return numbers or None
 
 
 def special_token_ids(file: GGUFFile) -> dict[str, Any]:
@@ -150,20 +217,22 @@ def read_tokenizer(file: GGUFFile) -> Any:
     try:
         kind = fields.get("model")
         if kind not in ("gpt2", "llama"):
-            raise NotImplementedError(
-                f"its tokenizer is of a kind, {kind!r:.40}, that lowbit_llm does not know"
-            )
+            raise UnsupportedError(f"its tokenizer is of a kind, {kind!r:.40}, that is not known")
         tokens = [
             token.replace(" ", "▁") if kind == "llama" and not token.strip(" ") else token
             for token in fields["tokens"]
         ]
+        # Only the tokens themselves must be there.
+        fields.setdefault("token_type", [TokenType.NORMAL] * len(tokens))
+        fields.setdefault("scores", [0.0] * len(tokens))
         vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}
-        backend = (_byte_level if kind == "gpt2" else _sentencepiece)(vocabulary, fields)
-        for token, kind_of_token in zip(tokens, fields["token_type"], strict=True):
-            if kind_of_token == TokenType.CONTROL:
-                backend.add_special_tokens([AddedToken(token, normalized=False, special=True)])
-            elif kind_of_token == TokenType.USER_DEFINED and token.strip("▁"):
-                backend.add_tokens([AddedToken(token, normalized=False)])
+        added = _added_tokens(tokens, fields["token_type"], file)
+        if kind == "gpt2":
+            backend = _byte_level(vocabulary, fields)
+        else:
+            backend = _sentencepiece(vocabulary, fields, added)
+        backend.add_special_tokens([token for token in added if token.special])
+        backend.add_tokens([token for token in added if not token.special])
         numbers = {
             "bos": ids["bos_token_id"],
             "pad": ids["pad_token_id"],
@@ -174,23 +243,23 @@ def read_tokenizer(file: GGUFFile) -> Any:
             for name, number in numbers.items()
             if number is not None
         }
-        adds_start = fields.get(
-            "add_bos_token", kind == "llama" or fields.get("pre") == "llama-bpe"
-        )
-        if adds_start and "bos_token" in named:
-            start = {"id": "start", "ids": [numbers["bos"]], "tokens": [named["bos_token"]]}
-            backend.post_processor = processors.TemplateProcessing(
-                "start $A", "start $A start $B:1", [start]
-            )
-        template = file.metadata.get("tokenizer.chat_template")
+        starts = kind == "llama" or fields.get("pre") in _STARTS_BY_DEFAULT
+        first = numbers["bos"] if fields.get("add_bos_token", starts) else None
+        last = numbers["eos"] if fields.get("add_eos_token") else None
+        if (first, last) != (None, None):
+            backend.post_processor = _framing(first, last, tokens)
+        refuse_settings({_PREFIX + n: v for n, v in fields.leftovers(_HARMLESS).items() if v})
+        template = _chat_template(file)
         names = ["input_ids", "attention_mask"]
         return PreTrainedTokenizerFast(
             tokenizer_object=backend, chat_template=template, model_input_names=names, **named
         )
-    except NotImplementedError as error:
+    except UnsupportedError as error:
         raise ValueError(
             f"Cannot build a tokenizer from {file.path}: {error}. "
             "Pass the original model's as tokenizer=."
         ) from None
+    except MemoryError:
+        raise
     except Exception as error:  # the tokenizers library raises bare ones
         raise file.damaged(f"its tokenizer is broken ({error!r:.200})") from None

@@ -14,8 +14,11 @@ from ...nn.sources import (
     rows_of,
     stacked_rows,
 )
+from ..leftovers import UnsupportedError
 from .blocks import matrix_of
 from .container import GGUFFile
+from .metadata import Metadata
+from .rope import TABLES
 
 _TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER = {
@@ -48,8 +51,8 @@ _LAYER_BY_MODEL_TYPE = {
     | {"post_attention_norm": "post_self_attn_layernorm", "post_ffw_norm": "post_mlp_layernorm"},
     "gpt_oss": {"ffn_gate_inp": "mlp.router"},
 }
-# In each query and key head, the rotary pairs have been moved next to each other.
-_PERMUTED = ("llama", "mixtral", "smollm3")
+# Rotary frequencies that the config gives, and scales for rounding activations.
+_HARMLESS = ("attn_rot_embd", "attn_rot_embd.weight", ".input_scale")
 
 Tensors = dict[str, Any]  # a stack of experts is a list of matrices
 
@@ -58,13 +61,10 @@ def _load(tensor: ReaderTensor) -> Any:
     data = torch.from_numpy(tensor.data)
     if tensor.tensor_type == GGMLQuantizationType.BF16:
         data = data.view(torch.bfloat16)
-    if data.dim() > 3 or data.dtype not in (
-        torch.uint8,
-        torch.float32,
-        torch.float16,
-        torch.bfloat16,
-    ):
-        raise ValueError(f"{tensor.name} is neither a weight nor a stack of weights")
+    if data.dtype not in (torch.uint8, torch.float32, torch.float16, torch.bfloat16):
+        raise UnsupportedError(f"its tensor {tensor.name} has GGUF type {tensor.tensor_type.name}")
+    if data.dim() > 3:
+        raise UnsupportedError(f"its tensor {tensor.name} has {data.dim()} dimensions")
     if data.dim() == 1:
         is_float = data.is_floating_point()
         return data if is_float else matrix_of(data[None], tensor.tensor_type, tensor.name)[0]
@@ -89,9 +89,28 @@ def _latent_up_projection(keys: list[torch.Tensor], values: list[torch.Tensor]) 
     return ComputedSource.of(shape, join, "transposed blocks", "sym_int8")
 
 
-def _regroup_layer(own: Tensors, config: Any) -> dict[str, torch.Tensor]:
+def _head_order(get: Metadata, config: Any) -> torch.Tensor | None:
+    """The file's row for each row of a query or key head, if the converter has moved them."""
+    rows = torch.arange(config.head_dim)
+    if get.architecture in ("llama", "smollm3"):
+        return rows.view(-1, 2).T.flatten()  # it has put the rotary pairs next to each other
+    sections = get.by_layer("rope.dimension_sections", [0])
+    if get.architecture == "glm4" and min(sections[:2]) > 0:
+        # For GLM's vision models it has done the opposite.
+        rotary = get("rope.dimension_count")
+        return torch.cat((rows[:rotary].view(2, -1).T.flatten(), rows[rotary:]))
+    return None
+
+
+def _regroup_layer(
+    own: Tensors, config: Any, head_order: torch.Tensor | None
+) -> dict[str, torch.Tensor]:
     """Takes from `own` the tensors that transformers groups differently, under their new names."""
     found: dict[str, torch.Tensor] = {}
+    if "ffn_gate_up_exps.weight" in own and "ffn_up_exps.weight" not in own:
+        merged = own.pop("ffn_gate_up_exps.weight")
+        for x, rows in zip(("gate", "up"), torch.arange(len(merged[0])).chunk(2), strict=True):
+            own[f"ffn_{x}_exps.weight"] = [rows_of(each, rows) for each in merged]
     if "ffn_down_exps.weight" in own:
         oss = config.model_type == "gpt_oss"
         gate, up, down = (own.pop(f"ffn_{x}_exps.weight") for x in ("gate", "up", "down"))
@@ -111,55 +130,63 @@ def _regroup_layer(own: Tensors, config: Any) -> dict[str, torch.Tensor]:
         own["ffn_up.weight"] = stacked_rows([own.pop("ffn_gate.weight"), own["ffn_up.weight"]])
     for kind in ("weight", "bias"):
         if f"attn_qkv.{kind}" in own and config.model_type != "phi3":
+            if twice := own.keys() & {f"attn_{x}.{kind}" for x in "qkv"}:
+                raise UnsupportedError(f"it has both attn_qkv.{kind} and {min(twice)}")
             merged, size = own.pop(f"attn_qkv.{kind}"), config.num_key_value_heads * config.head_dim
             parts = torch.arange(len(merged)).split([len(merged) - 2 * size, size, size])
             own |= {
                 f"attn_{x}.{kind}": rows_of(merged, rows)
                 for x, rows in zip("qkv", parts, strict=True)
             }
-        for name in (
-            {f"attn_q.{kind}", f"attn_k.{kind}"} & own.keys()
-            if config.model_type in _PERMUTED
-            else ()
-        ):
-            rows = torch.arange(len(own[name])).view(-1, config.head_dim // 2, 2).mT.flatten()
-            own[name] = rows_of(own[name], rows)
+        for name in (f"attn_q.{kind}", f"attn_k.{kind}"):
+            if name in own and head_order is not None:
+                rows = torch.arange(len(own[name])).view(-1, config.head_dim)
+                own[name] = rows_of(own[name], rows[:, head_order].flatten())
     return found
 
 
-def _renamed(name: str, table: dict[str, str]) -> str:
-    module, _, kind = name.rpartition(".")
-    if name not in table and module not in table:
-        raise ValueError(f"its tensor {name} has no known place")
-    return table.get(name) or f"{table[module]}.{kind}"
+def _renamed(tensors: Tensors, table: dict[str, str], prefix: str = "") -> Tensors:
+    """`prefix` is what the file has before these names."""
+    old_names: dict[str, str] = {}
+    for name in tensors:
+        module, _, kind = name.rpartition(".")
+        if name not in table and (module not in table or kind not in ("weight", "bias")):
+            raise UnsupportedError(f"its tensor {prefix}{name:.200} has no known place")
+        other = old_names.setdefault(table.get(name) or f"{table[module]}.{kind}", name)
+        if other != name:
+            raise UnsupportedError(f"it has both {prefix}{other} and {prefix}{name}")
+    return {new: tensors[old] for new, old in old_names.items()}
 
 
 def read_weights(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
-    state, layers = {}, [Tensors() for _ in range(config.num_hidden_layers)]
+    get, top = Metadata(file), Tensors()
+    layers = [Tensors() for _ in range(config.num_hidden_layers)]
     table = _LAYER | _LAYER_BY_MODEL_TYPE.get(config.model_type, {})
+    indexers = dict(enumerate(getattr(config, "indexer_types", ())))
     try:
         for name, tensor in file.tensors.items():
-            if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
-                # Later blocks predict further tokens, which the model itself does not use.
-                if int(match[1]) < len(layers):
-                    layers[int(match[1])][match[2]] = _load(tensor)
-                elif (
-                    f"{file.metadata['general.architecture']}.nextn_predict_layers"
-                    not in file.metadata
-                ):
-                    raise ValueError(f"its tensor {name} lies past its {len(layers)} layers")
-            elif not name.startswith("rope_"):
-                state[_renamed(name, _TOP)] = _load(tensor)
+            if name in TABLES or name.endswith(_HARMLESS):
+                continue
+            if not (match := re.fullmatch(r"blk\.(\d+)\.(.*)", name)):
+                top[name] = _load(tensor)
+            elif (index := int(match[1])) >= get("block_count"):
+                raise ValueError(f"its tensor {name} lies past its {len(layers)} layers")
+            # Later blocks predict further tokens, and a shared indexer is an earlier layer's.
+            elif index < len(layers) and not (
+                match[2].startswith("indexer.") and indexers.get(index) == "shared"
+            ):
+                layers[index][match[2]] = _load(tensor)
+        state, head_order = _renamed(top, _TOP), _head_order(get, config)
         for index, own in enumerate(layers):
-            found = _regroup_layer(own, config)
-            found |= {_renamed(name, table): tensor for name, tensor in own.items()}
+            found = _regroup_layer(own, config, head_order)
+            found |= _renamed(own, table, f"blk.{index}.")
             state |= {f"model.layers.{index}.{name}": tensor for name, tensor in found.items()}
         if stacks := [name for name, tensor in state.items() if isinstance(tensor, list)]:
             raise ValueError(f"{stacks[0]} has three dimensions")
     except KeyError as error:
         raise file.damaged(f"a layer lacks {error}") from None
     except (ValueError, RuntimeError, IndexError, TypeError) as error:
-        raise file.damaged(error) from None
+        raise file.error(error) from None
     if config.model_type.startswith("gemma"):
         state |= {
             name: tensor.float() - 1

@@ -10,7 +10,14 @@ from ...formats.rounded import RoundedMatrix
 from ...kernels.memory import releaser
 from ...nn.sources import ComputedSource, ExpertsSource, RoundedSource, rows_of
 from ..bits import bit_fields
-from .grouped import Layer, Settings, group_size
+from ..leftovers import UnsupportedError, refuse_settings
+from .grouped import Layer, block_of_row, group_size
+from .settings import Settings
+
+_BITSANDBYTES_STATE = (
+    *("quant_type", "shape", "dtype", "blocksize"),
+    *("nested_dtype", "nested_blocksize", "nested_offset"),
+)
 
 
 def _four_bit_floats(
@@ -18,6 +25,8 @@ def _four_bit_floats(
 ) -> torch.Tensor:
     """MXFP4 has an exponent byte for each 32 weights, and NVFP4 an 8-bit float for each 16."""
     is_mx = scales.dtype != torch.float8_e4m3fn
+    if is_mx and scales.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+        raise UnsupportedError(f"it has 4-bit floats with scales in {scales.dtype}")
     rows, columns = len(packed), 2 * packed.shape[1]
     if (
         packed.dtype != torch.uint8
@@ -46,22 +55,21 @@ def read_fp4(layer: Layer, settings: Settings) -> torch.Tensor:
         layer.get("weight_global_scale", 1.0)
     )
     packed = layer["weight_packed"] if "weight_packed" in layer else layer["weight"]
-    return _four_bit_floats(packed, layer["weight_scale"], multiplier)
+    return _four_bit_floats(packed.view(torch.uint8), layer["weight_scale"], multiplier)
 
 
 def read_fp8(layer: Layer, settings: Settings) -> torch.Tensor:
     weight = layer["weight"]
     scales = layer["weight_scale_inv"] if "weight_scale_inv" in layer else layer["weight_scale"]
     scales = 2 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-    stated = settings.get("weight_block_size") or (None, None)
-    sizes = [
-        group_size(n, count, {"group_size": s})
-        for n, count, s in zip(weight.shape, scales.shape, stated, strict=True)
-    ]
-    rows, columns = (torch.arange(n) // size for n, size in zip(weight.shape, sizes, strict=True))
-    if (int(rows[-1]) + 1, int(columns[-1]) + 1) != scales.shape:
-        raise ValueError("its scales do not match its weights")
+    if scales.dim() < 2:  # one for each output, which is a column in a transposed stack
+        is_by_column = len(weight) != scales.numel() == weight.shape[1]
+        scales = scales.reshape((1, -1) if is_by_column else (-1, 1))
+    elif scales.dim() == 4:  # ModelOpt's [blocks, 1, blocks, 1]
+        scales = scales.squeeze((1, 3))
+    (row_count, column_count), (row_blocks, column_blocks) = weight.shape, scales.shape
+    rows = block_of_row(row_count, row_blocks, settings)
+    columns = torch.arange(column_count) // group_size(column_count, column_blocks, settings)
     return ComputedSource.of(
         tuple(weight.shape),
         lambda: weight.float() * scales[rows][:, columns],
@@ -72,28 +80,24 @@ def read_fp8(layer: Layer, settings: Settings) -> torch.Tensor:
 
 
 def read_bitsandbytes(layer: Layer, settings: Settings) -> torch.Tensor:
-    state = json.loads(
-        bytes(next(t for name, t in layer.items() if "quant_state" in name).tolist())
-    )
-    layer = {name: tensor.flatten() for name, tensor in layer.items()}
+    state = json.loads(bytes(layer[next(n for n in layer if "quant_state" in n)].tolist()))
+    refuse_settings({name: state[name] for name in state if name not in _BITSANDBYTES_STATE})
     (rows, columns), size = state["shape"], state["blocksize"]
-    data, table, scales = (
-        layer["weight"].view(torch.uint8),
-        layer["weight.quant_map"],
-        layer["weight.absmax"],
-    )
-    if "weight.nested_absmax" in layer:
-        outer = layer["weight.nested_absmax"][
-            torch.arange(len(scales)) // state["nested_blocksize"]
-        ]
-        scales = layer["weight.nested_quant_map"][scales.int()] * outer + state["nested_offset"]
+    data = layer["weight"].flatten().view(torch.uint8)
+    table, scales = layer["weight.quant_map"].flatten(), layer["weight.absmax"].flatten()
+    if "nested_blocksize" in state or not scales.is_floating_point():
+        blocks = torch.arange(len(scales)) // state["nested_blocksize"]
+        outer = layer["weight.nested_absmax"].flatten()[blocks]
+        inner = layer["weight.nested_quant_map"].flatten()[scales.int()]
+        scales = inner * outer + state["nested_offset"]
     if min(rows, columns, size) < 1 or (len(data), len(scales), len(table)) != (
         -(-rows * columns // 2),
         -(-rows * columns // size),
         16,
     ):
         raise ValueError(f"its codes and scales do not hold {rows} x {columns} weights")
-    if state["quant_type"] != "nf4" or columns % 64 or size % 64:
+    levels = torch.tensor(STORED_FORMATS["nf4.f32"].levels) / 127
+    if not (table - levels).abs().max() < 1 / 127 or columns % 64 or size % 64:
 
         def values() -> torch.Tensor:
             codes = bit_fields(data, 4).flip(-1).flatten()[: rows * columns]

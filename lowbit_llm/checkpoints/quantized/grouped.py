@@ -1,7 +1,6 @@
 """Integers with a scale, and perhaps a zero point, for each group of inputs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -10,9 +9,9 @@ from ...formats.panels import Fields
 from ...formats.rounded import RoundedMatrix
 from ...kernels.structs import GROUP_SIZE
 from ...nn.sources import ComputedSource, RoundedSource
+from .settings import Settings, stated
 
 Layer = dict[str, torch.Tensor]
-Settings = dict[str, Any]  # the checkpoint's quantization_config
 
 # By the bits that hold a code, whether zero points vary, and the weights to a scale.
 _FORMAT_NAMES = {
@@ -96,7 +95,26 @@ def grouped_matrix(
     return RoundedSource.of(RoundedMatrix(format, rows, columns, read, 1.0, input_order, release))
 
 
+def _size_that_fits(length: int, count: int, sizes: list[int]) -> int:
+    """Of the `count` runs that cover `length`. It is never guessed, as the last may be short."""
+    fitting = {size for size in sizes if size > 0 and -(-length // size) == count}
+    if count == 1 or not fitting and length % count == 0:
+        return length // count
+    if len(fitting) != 1:
+        raise ValueError(f"its config does not say how {count} scales divide {length} weights")
+    return fitting.pop()
+
+
+def _stated_blocks(settings: Settings, axis: int) -> list[int]:
+    blocks = stated(settings, "weight_block_size", "block_structure")
+    is_fp8 = settings.get("quant_method") == "fp8"
+    return [block[axis] for block in blocks] or [128] * is_fp8  # transformers' default
+
+
 def group_size(columns: int, groups: int, settings: Settings) -> int:
-    stated = settings.get("group_size")
-    fits = isinstance(stated, int) and stated > 0 and -(-columns // stated) == groups
-    return stated if fits else -(-columns // groups)  # type: ignore[return-value]
+    sizes = stated(settings, "group_size", "q_group_size")
+    return _size_that_fits(columns, groups, sizes + _stated_blocks(settings, 1))
+
+
+def block_of_row(rows: int, blocks: int, settings: Settings) -> torch.Tensor:
+    return torch.arange(rows) // _size_that_fits(rows, blocks, _stated_blocks(settings, 0))
