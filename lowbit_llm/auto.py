@@ -64,7 +64,9 @@ def _load_foreign(
     foreign: Foreign, auto_class: Any, source: Location, *model_args: Any, **kwargs: Any
 ) -> Any:
     """What the Auto class would do, with the config and tensors that our reader made."""
-    model_class, config = type(_build_empty(auto_class, kwargs, foreign.config)), foreign.config
+    empty, config = _build_empty(auto_class, kwargs, foreign.config), foreign.config
+    if type(empty.config) is not type(config):  # the class is the text model of a multimodal one
+        config = config.get_text_config()
     config.name_or_path, options = os.fspath(source), hub_options(kwargs)
     is_folder = not kwargs.get("gguf_file") and not os.path.isfile(source)
     for name in ("config", "gguf_file", "trust_remote_code", *options):
@@ -73,7 +75,7 @@ def _load_foreign(
         setattr(config, name, kwargs.pop(name))
     if kwargs.get("generation_config") is None:
         kwargs["generation_config"] = foreign.generation_config
-    loaded = model_class.from_pretrained(
+    loaded = type(empty).from_pretrained(
         None, *model_args, config=config, state_dict=foreign.state, **kwargs
     )
     model = loaded[0] if kwargs.get("output_loading_info") else loaded

@@ -136,7 +136,12 @@ OTHER_MIXTURES = {
         "ffn_config": DBRX,
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
     },
-    "ergo": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 72},
+    "ergo": {
+        "head_dim": 34,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 72,
+    },
 }
 
 

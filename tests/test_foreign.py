@@ -3,6 +3,7 @@
 import contextlib
 import json
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -555,6 +556,13 @@ def test_bigdl_chatglm2(shared_data, tmp_path):
 UP = "model.layers.0.mlp.up_proj"
 
 
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gptq")
+    write_checkpoint(folder, "gptq")
+    return folder
+
+
 @pytest.mark.parametrize(
     "edit, fields, message",
     [
@@ -577,8 +585,8 @@ UP = "model.layers.0.mlp.up_proj"
         (lambda t: None, {"bigdl_transformers_low_bit": "nf3"}, "by BigDL in nf3"),
     ],
 )
-def test_a_lying_checkpoint_is_named(tmp_path, edit, fields, message):
-    write_checkpoint(tmp_path, "gptq")
+def test_a_lying_checkpoint_is_named(healthy, tmp_path, edit, fields, message):
+    shutil.copytree(healthy, tmp_path, dirs_exist_ok=True)
     tensors = {
         name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()
     }

@@ -57,6 +57,8 @@ def _settings_in(config: dict[str, Any], source: Location) -> dict[str, Any]:
         raise ValueError(f"The quantization_config of {source} is not a JSON object. Correct it.")
     if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
         return {"quant_method": "bitsandbytes", **settings}
+    if settings and settings is config.get("compression_config"):
+        return {"quant_method": "compressed-tensors", **settings}
     return settings
 
 
@@ -158,13 +160,10 @@ def read_foreign(
     for each in (config, config.get_text_config()):
         for key in [key for key in vars(each) if key in _SETTINGS_KEYS or key.startswith("bigdl_")]:
             delattr(each, key)
-    generation_config, empty = generation_config_of(name, config, options), build_empty(config)
-    if type(empty.config) is not type(config):  # the class takes the text model of a multimodal one
-        config = config.get_text_config()
-    tensors = _read_files(name, settings, options)
+    tensors, empty = _read_files(name, settings, options), build_empty(config)
     if method == "bigdl":
         state = read_bigdl(tensors, settings["format"], empty, name)
     else:
         state = read_quantized(tensors, settings, name)
         restore_modules(state, settings, empty)
-    return Foreign(config, state, generation_config, tokenizer)
+    return Foreign(config, state, generation_config_of(name, config, options), tokenizer)

@@ -12,7 +12,8 @@ from ..checkpoints.leftovers import UnsupportedError, any_of, listed
 _HARMLESS = any_of(r"""
     inv_freq (cos|sin)_cached masked_bias causal_mask (attn|attention)\.bias position_ids
     token_type_ids embed_positions\.(weights|_float_tensor) version _extra_state
-    num_batches_tracked (q|k|v|kv|prob)_scale
+    num_batches_tracked \w+_embeddings\._weight embeddings_project\.\w+
+    (q|k|v|kv|prob)_(scale|zero_point) _amax
 """)
 # Parts that a class may go without, since they do not change what it computes for text.
 _OTHER_PARTS = any_of(r"""
@@ -72,8 +73,8 @@ def unused_tensors(
             return not (may_cut_layers or is_predictor)
         if _OTHER_PARTS.fullmatch(child):
             return False
-        if owner is model.base_model or owner is model:  # perhaps the head of another class
-            return owner is model.base_model and (_is_own_class(model) or owner is not model)
+        if owner is model.base_model or owner is model:  # perhaps a part of another class
+            return owner is model.base_model and _is_own_class(model)
         if parts[-1] == "bias" and ending not in zero_biases:
             zero_biases[ending] = _is_zero_bias(name, stored)
         return not zero_biases.get(ending)

@@ -20,7 +20,7 @@ def read_gptq(layer: Layer, settings: Settings) -> torch.Tensor:
         or settings.get("packing_format")
         or settings.get("format")
     )
-    if layout in (None, "gptq", "auto_round:auto_gptq"):
+    if layout in (None, "gptq", "auto_round:gptq", "auto_round:auto_gptq"):
         zeros = (zeros + 1) % 2**bits
     elif layout not in ("gptq_v2", "auto_round", "auto_round:gptqmodel"):
         raise UnsupportedError(f"its layout is {layout!r}")

@@ -18,6 +18,7 @@ _HARMLESS = any_of(r"""
     (input|output|activation|q|k|v|kv|prob)_((global_)?scale(_inv|_ub)?|zero_point) [kv]_bias
     weight_shape _?amax
 """)
+_WEIGHT_NAMES = {"weight", "weight_packed", "qweight"}
 _DESCRIBES_A_WEIGHT = any_of(r"weight[_.].* qzeros scales g_idx pre_quant_scale")
 _READ_ERRORS = (ValueError, LookupError, AttributeError, TypeError, RuntimeError, ArithmeticError)
 
@@ -43,13 +44,14 @@ def _reader_of(
 
 def _read_matrix(tensors: Layer, settings: Settings) -> Layer:
     """With one `weight` in place of the tensors that hold it. Others, such as a bias, stay."""
+    layer = Recorded(tensors)
     if (read := _reader_of(tensors, settings)) is None:
         # compressed-tensors can also store a weight in float, beside the scales that it found.
         is_dense = settings.get("format") == "dense" or (
             settings.get("quantization_status", "compressed") != "compressed"
         )
-        return {n: t for n, t in tensors.items() if not (is_dense and n.startswith("weight_"))}
-    layer = Recorded(tensors)
+        rest = layer.leftovers(_HARMLESS)
+        return {n: t for n, t in rest.items() if not (is_dense and n.startswith("weight_"))}
     weight, rest = read(layer, settings), layer.leftovers(_HARMLESS)
     if (zeros := rest.get("weight_zero_point")) is not None and not zeros.float().any():
         del rest["weight_zero_point"]
@@ -89,7 +91,7 @@ def _read_layer(layer: Layer, settings: Settings) -> Layer:
     ]
     for stack in stacks:
         layer[stack] = _read_stack(layer, stack, settings)
-    return {n: t for n, t in _read_matrix(layer, settings).items() if not _HARMLESS.fullmatch(n)}
+    return _read_matrix(layer, settings) if layer.keys() & _WEIGHT_NAMES else layer
 
 
 def read_quantized(

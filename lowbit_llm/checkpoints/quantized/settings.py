@@ -12,7 +12,7 @@ _COMPRESSED_LAYOUTS = r"""
     dense mixed-precision (int|float|naive|pack|mxfp8)-quantized (nv|mx)fp4-pack-quantized
 """
 _LAYOUTS = any_of(rf"""
-    gptq gptq_v2 gemm auto_round(:(auto_gptq|gptqmodel|auto_awq|fp8\w*))? fp8 e4m3 e5m2
+    gptq gptq_v2 gemm auto_round(:((auto_)?(gptq|awq)|gptqmodel|fp8\w*))? fp8 e4m3 e5m2
     {_COMPRESSED_LAYOUTS}
 """)
 # Settings of which only some values can be read.
@@ -33,20 +33,21 @@ _SHOWN_BY_THE_TENSORS = r"""
     bits w_bit sym zero_point has_zero_point pack_dtype (scale|zp)_dtype data_type fmt scale_fmt
     weight_per_tensor store_dtype quant_type is_checkpoint_\w+ _?load_in_4bit bnb_4bit_\w+
     llm_int8_\w+ dynamic extra_config quantized_layers targets lm_head\w* (ignore|exclude|skip)\w*
-    (modules|block_name|module_name)_\w+ to_quant_block_names quant_block_list
+    (modules|block_name|module_name)_\w+ to_quant_block_names quant_block_list regex_config
+    supported_types scheme qformat_weight
 """
 # Activations and the cache are rounded in our own way.
 _FOR_OTHER_KERNELS = r"""
-    (act|activation|kv_cache|kv|static_kv|static_attention)_\w+ (in|out)put_activations
+    (act|activation|kv_cache|kv|static_kv|static_attention)_\w+ \w*put_activations qscheme_act
     \w*exllama\w* use_cuda_fp16 max_input_length do_fuse fuse_max_seq_len dequantize run_compressed
 """
 _HOW_IT_WAS_MADE = r"""
-    meta method producer provider quantizer \w+_version model_name_or_path global_compression_ratio
+    meta method producer provider quantizer \w+_version \w*name_or_path global_compression_ratio
     dataset tokenizer pad_token_id (model_)?seqlen n_?samples batch_size train_bs seed device
     damp_\w+ true_sequential cache_block_outputs mse observer(_kwargs)? pack_impl parallel_packing
     iters (minmax_)?lr amp gradient_accumulate_steps low_[gc]pu_mem_usage use_quant_input
     enable_(quanted_input|\w+_tuning|alg_ext|torch_compile|full_range) super_(bits|group_size)
-    offload_to_disk\w* hyb_act v2(_\w+)? gptaq(_\w+)? disable_opt_rtn
+    offload_to_disk\w* hyb_act v2(_\w+)? gptaq(_\w+)? disable_opt_rtn calib\w*
 """
 _KNOWN = any_of(_USED + _SHOWN_BY_THE_TENSORS + _FOR_OTHER_KERNELS + _HOW_IT_WAS_MADE)
 
@@ -63,7 +64,7 @@ def schemes(settings: Settings) -> list[Settings]:
 
 def stated(settings: Settings, *names: str) -> list[Any]:
     """The values under these names, for the whole checkpoint or for some of its layers."""
-    by_layer = [settings.get(name) for name in ("dynamic", "extra_config", "quantized_layers")]
+    by_layer = map(settings.get, ("dynamic", "extra_config", "regex_config", "quantized_layers"))
     tables = [settings, *schemes(settings)]
     tables += [each for table in by_layer if isinstance(table, dict) for each in table.values()]
     return [t[name] for t in tables if isinstance(t, dict) for name in names if t.get(name)]
