@@ -10,7 +10,13 @@ from typing import Any
 import torch
 import transformers
 
-from .checkpoints.foreign import Foreign, Location, read_foreign, stored_quantization
+from .checkpoints.foreign import (
+    Foreign,
+    Location,
+    read_foreign,
+    refuse_stray_scales,
+    stored_quantization,
+)
 from .checkpoints.origin import Origin, find_file, hub_options
 from .model import CacheFormat, Optimize, check_options, equip
 from .quantize.config import METHOD, LowBitConfig, Quality, as_low_bit_config
@@ -193,6 +199,8 @@ class _LowBitAuto:
         with requesting(request):
             loaded = load(source, *model_args, **kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        if not in_low_bits:
+            refuse_stray_scales(source, kwargs, model)
         equip(model, getattr(model, "_lowbit_origin", None), optimize, kv_cache)
         return loaded
 

@@ -342,6 +342,14 @@ def test_gpt2s_conv1d_is_stored_as_a_linear(tmp_path):
     assert_packed_and_close(AutoModelForCausalLM.from_pretrained(tmp_path), stock, ".h.")
 
 
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_scales_without_a_quantization_config_are_refused(tmp_path, format):
+    stock = float_model(**SMALL)
+    save_quantized(tmp_path, stock, None, lambda n, t: "up_proj.w" in n and as_linear(fp8, n, t))
+    with pytest.raises(ValueError, match="up_proj.weight_scale_inv"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit=format)
+
+
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):
     text = SMALL | {"vocab_size": 264, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.Qwen3_5Config(
@@ -398,7 +406,7 @@ def test_no_tensor_of_a_layer_is_dropped(layout):
     write, quantization, *_ = LAYOUTS[layout]
     tensors = write(32, 256)[0] | {"input_scale": torch.ones(1), "gain": torch.ones(1)}
     assert read_layer(tensors, quantization).keys() == {"x.weight", "x.gain"}
-    with pytest.raises(ValueError, match="does not support x in here: it has weight_shift"):
+    with pytest.raises(ValueError, match="x from here: it has weight_shift.*not support"):
         read_layer(tensors | {"weight_shift": torch.ones(1)}, quantization)
 
 
@@ -430,7 +438,7 @@ def test_a_tensor_that_the_settings_call_for_must_be_there(layout, absent, quant
 )
 def test_a_setting_that_is_not_followed_is_refused(tmp_path, quantization, name):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": quantization}))
-    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+    with pytest.raises(ValueError, match=f"{name}.*does not support"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

@@ -286,7 +286,7 @@ def test_which_layers_have_a_window(settings, slides):
 def test_a_setting_is_harmless_or_refused_by_name(key, plain, other):
     notes = {"general.sampling.temp": 0.6, "quantize.imatrix.chunks_count": 9, ".vocab_size": 32}
     assert config_of("qwen3", notes | {key: plain}).to_dict() == config_of("qwen3", {}).to_dict()
-    with pytest.raises(ValueError, match=f"does not support a.gguf: .*{key}"):
+    with pytest.raises(ValueError, match=f"a.gguf: .*{key}.*does not support"):
         config_of("qwen3", {key: other})
 
 
@@ -297,7 +297,7 @@ def test_what_is_newer_than_we_know_is_not_called_damaged(healthy, tmp_path):
         (data.index(name) + len(name) + 12, "output_norm.weight has GGUF type 77"),
     ):
         (tmp_path / f"{at}.gguf").write_bytes(data[:at] + bytes([77]) + data[at + 1 :])
-        with pytest.raises(ValueError, match=f"does not support .*{message}. Upgrade"):
+        with pytest.raises(ValueError, match=f"{message}. lowbit_llm does not support"):
             AutoModelForCausalLM.from_gguf(tmp_path / f"{at}.gguf")
 
 

@@ -15,6 +15,7 @@ from .atomic import finish_interrupted_save
 from .bigdl import FORMAT_KEY, read_bigdl
 from .files import read_checkpoint, read_tensors
 from .folder import check_source, require_config
+from .leftovers import any_of, listed
 from .origin import find_file, hub_options
 from .quantized.layers import read_quantized
 from .quantized.modules import restore_modules
@@ -29,6 +30,7 @@ _SETTINGS_FILES = {
     "awq": "quant_config.json",
     "modelopt": "hf_quant_config.json",
 }
+_SIGN_OF_ROUNDING = any_of(r"\w*(weight|proj)_scale(_inv)? qweight weight_packed SCB")
 _BIGDL_FILE = "bigdl_config.json"
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
 
@@ -52,12 +54,13 @@ def _read_json(source: Location, name: str, options: dict[str, Any]) -> dict[str
 
 def _settings_in(config: dict[str, Any], source: Location) -> dict[str, Any]:
     owners = (config, config.get("text_config") or {})
-    settings = next((each[key] for each in owners for key in _SETTINGS_KEYS if each.get(key)), {})
+    found = (each[key] for each in owners for key in _SETTINGS_KEYS if each.get(key))
+    settings: Any = next(found, {})
     if not isinstance(settings, dict):
         raise ValueError(f"The quantization_config of {source} is not a JSON object. Correct it.")
     if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
         return {"quant_method": "bitsandbytes", **settings}
-    if settings and settings is config.get("compression_config"):
+    if settings and config.get("compression_config") == settings:
         return {"quant_method": "compressed-tensors", **settings}
     return settings
 
@@ -88,6 +91,23 @@ def stored_quantization(source: Location, **options: Any) -> dict[str, Any]:
     if isinstance(settings.get("quantization"), dict):  # as ModelOpt nests them
         settings = settings.pop("quantization") | settings
     return settings
+
+
+def refuse_stray_scales(source: Location, options: dict[str, Any], model: Any) -> None:
+    """For a model that transformers has loaded as a float one, taking any codes for weights."""
+    if getattr(model, "is_quantized", False) or model.config.model_type == "chatglm":
+        return  # another reader has taken them
+    options = options | {"local_files_only": True}
+    names = _read_json(source, "model.safetensors.index.json", options).get("weight_map", ())
+    if not names and (file := find_file(os.fspath(source), "model.safetensors", options)):
+        names = read_tensors([file], "meta")
+    endings = {name.rpartition(".")[2] for name in model.state_dict()}
+    scales = [name for name in names if _SIGN_OF_ROUNDING.fullmatch(name.rpartition(".")[2])]
+    if stray := [name for name in scales if name.rpartition(".")[2] not in endings]:
+        raise ValueError(
+            f"{source} has {listed(stray)}, but its config.json has no quantization_config. "
+            "Restore the checkpoint's own config.json."
+        )
 
 
 def _read_gguf(

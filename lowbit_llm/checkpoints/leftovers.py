@@ -57,6 +57,6 @@ def refuse_settings(settings: Mapping[str, Any]) -> None:
 
 def unsupported(source: str, problem: object) -> UnsupportedError:
     return UnsupportedError(
-        f"lowbit_llm does not support {source}: {problem}. Upgrade lowbit_llm, or load another "
-        "version of the model, such as the original in float."
+        f"Cannot read {source}: {problem}. lowbit_llm does not support that. Upgrade it, or load "
+        "another version of the model, such as the original in float."
     )

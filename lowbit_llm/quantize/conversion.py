@@ -93,14 +93,14 @@ def _warn_of_floats(
     def warn(names: list[str], reason: str) -> None:
         if names and (count := sum(sizes[name] for name in names)) > notable:
             warnings.warn(
-                f"{4 * count / 1e6:,.1f} MB of weights stay in float32, such as "
+                f"{count:,} weights stay in float32, such as "
                 f"{max(names, key=sizes.__getitem__)}. {reason}",
                 stacklevel=3,
             )
 
     packable = {id(weight.parameter) for weight in selected}
     matrices = [n for n, p in model.named_parameters() if p.dim() > 1 and id(p) not in packable]
-    warn([name for name in matrices if name in sizes], "Their kind of layer has no low-bit form.")
+    warn([name for name in matrices if name in sizes], "That kind of layer is not converted.")
     # Quantizers leave the vocabulary's weights in float as a rule, and the docs say so.
     floats = [w for w in selected if not w.is_pinned and not w.is_rounded]
     if not config.format and len(floats) < len(selected):

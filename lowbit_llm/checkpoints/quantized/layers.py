@@ -110,7 +110,7 @@ def read_quantized(
         try:
             layer = _read_layer(layer, settings)
         except UnsupportedError as error:
-            raise unsupported(f"{module} in {source}", error) from None
+            raise unsupported(f"{module} from {source}", error) from None
         except _READ_ERRORS as error:
             if is_out_of_memory(error):
                 raise
