@@ -109,9 +109,11 @@ def trained(smol_folder, smol_tokenizer, tmp_path_factory):
     model = lowbit_llm.AutoModelForCausalLM.load_low_bit(smol_folder)
     before = loss_of(model, smol_tokenizer)
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, lora(r=8, lora_alpha=8, init_lora_weights=True))
+    # Merging costs seconds per layer, so only a few are adapted, with every kind of projection.
+    few = {"target_modules": r".*layers\.(12|18|24|29)\..*_proj", "init_lora_weights": True}
+    model = peft.get_peft_model(model, lora(r=8, lora_alpha=8, **few))
     arguments = transformers.TrainingArguments(
-        folder, max_steps=8, learning_rate=1e-3, gradient_checkpointing=True, disable_tqdm=True
+        folder, max_steps=4, learning_rate=6e-3, gradient_checkpointing=True, disable_tqdm=True
     )
     data = [{"input_ids": ids, "labels": ids}]
     transformers.Trainer(model, arguments, train_dataset=data).train()

@@ -76,15 +76,15 @@ def test_loading_maps_the_file(folder):
     assert is_file_backed(model.lm_head.parsed().data)
 
 
-def test_a_new_process_on_another_instruction_set_gives_the_same_bits(smol_folder, tmp_path):
+def test_a_new_process_on_another_instruction_set_gives_the_same_bits(folder, tmp_path):
     program = (
         "import sys, torch, lowbit_llm;"
         "model = lowbit_llm.AutoModelForCausalLM.load_low_bit(sys.argv[1], optimize_model=False);"
         "torch.save(model(torch.arange(9)[None]).logits, sys.argv[2])"
     )
-    command = [sys.executable, "-c", program, smol_folder, tmp_path / "logits"]
+    command = [sys.executable, "-c", program, folder, tmp_path / "logits"]
     subprocess.run(command, check=True, env=os.environ | {"LOWBIT_ISA": "portable"})
-    model = AutoModelForCausalLM.load_low_bit(smol_folder, optimize_model=False)
+    model = AutoModelForCausalLM.load_low_bit(folder, optimize_model=False)
     assert torch.equal(model(torch.arange(9)[None]).logits, torch.load(tmp_path / "logits"))
 
 
