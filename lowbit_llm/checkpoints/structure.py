@@ -31,7 +31,7 @@ def require_described_by_config(model: Any) -> None:
     try:
         with torch.device("meta"):
             rebuilt = stock_class(model)(copy.deepcopy(model.config))
-    except TypeError:  # the class takes further arguments, which its loader is given too
+    except (TypeError, RuntimeError):  # it takes further arguments, or needs values to be built
         return
     if difference := _difference(model, rebuilt):
         raise ValueError(

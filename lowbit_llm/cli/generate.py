@@ -49,19 +49,16 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
     print()
 
 
-def _whole_prompt(typed: str | None) -> str:
-    is_typed = typed not in (None, "-")
-    parts = [read_piped(wait=not is_typed), typed if is_typed else None]
-    prompt = "\n\n".join(part for part in parts if part)
+def run(arguments: argparse.Namespace) -> None:
+    is_typed = arguments.prompt not in (None, "-")
+    prompt = require_utf8(arguments.prompt, "The prompt") if is_typed else read_piped(wait=True)
     if not prompt and not is_typed:
         raise ValueError("There is no prompt. Give one after the model, or pipe text in.")
-    return require_utf8(prompt, "The prompt")
-
-
-def run(arguments: argparse.Namespace) -> None:
     model, tokenizer = loading.load_generator(arguments)
+    # Only now, so that a slow writer has had the time that loading takes.
+    if is_typed and (piped := read_piped(wait=False)):
+        prompt = f"{piped}\n\n{prompt}"
     options = loading.sampling_options(arguments) | loading.drafting_options(arguments, tokenizer)
-    prompt = _whole_prompt(arguments.prompt)
     if arguments.raw or not tokenizer.chat_template:
         if arguments.system is not None:
             raise ValueError("--system needs a chat template. Put its text in the prompt.")

@@ -34,4 +34,4 @@ def read_piped(wait: bool) -> str:
         return ""
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"The piped text is over {_MOST_CHARACTERS:,} characters. Send less.")
-    return require_utf8(text, "The piped text").rstrip("\n")
+    return require_utf8(text, "The piped text").rstrip()

@@ -64,9 +64,8 @@ def require_utf8(text: str, source: str) -> str:
     """Returns text that was decoded with surrogateescape, if all its bytes were UTF-8."""
     if wrong := re.search("[\0\udc80-\udcff]", text):
         number = text.count("\n", 0, wrong.start()) + 1
-        raise ValueError(
-            f"{source}, line {number}, is not UTF-8 text. Save or convert it as UTF-8."
-        )
+        problem = "not UTF-8 text: it has a zero byte" if wrong[0] == "\0" else "not UTF-8"
+        raise ValueError(f"{source}, line {number}, is {problem}. Save or convert it as UTF-8.")
     return text
 
 
@@ -154,7 +153,8 @@ def _token_ids(place: str, document: Document, tokenizer: Any, most: int) -> lis
         )
     try:
         messages = _start_of_chat(document, characters)
-        return list(tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"])
+        options = {"return_dict": True, "tokenizer_kwargs": {"verbose": False}}
+        return list(tokenizer.apply_chat_template(messages, **options)["input_ids"])
     except (TemplateError, TypeError) as error:
         raise ValueError(f"{place} does not fit the model's chat template: {error}") from None
 
