@@ -107,7 +107,7 @@ def _origin_of(model: nn.Module, tokenizer: Any) -> Origin:
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
     """Nothing is copied: conversion replaces classes, attributes and data, and writes into none."""
     classes = [(module, type(module)) for module in model.modules()]
-    tables = [
+    tables: list[tuple[Any, dict[str, Any]]] = [
         (table, dict(table))
         for module in model.modules()
         for table in (vars(module), module._parameters, module._buffers, module._modules)
