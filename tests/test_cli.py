@@ -161,3 +161,10 @@ def test_flags_that_would_have_no_effect(run, tiny_folder, capsys):
     with pytest.raises(SystemExit):
         run(*command, "--top-p", 90)
     assert "from 0 to 1" in capsys.readouterr().err
+
+
+def test_nan_logits_are_one_message(run, tokenizer, monkeypatch):
+    model = low_bit_model()
+    model.model.norm.weight.data.fill_(float("nan"))
+    monkeypatch.setattr(cli.loading, "load_generator", lambda _: (model, tokenizer))
+    assert "NaN" in run("generate", "model", "hi", status=1).err

@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has what it wanted. Python would complain once more when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError, TypeError, MemoryError, ImportError) as error:
+    except (OSError, ValueError, TypeError, MemoryError, ImportError, FloatingPointError) as error:
         message = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
         print(f"lowbit-llm: error: {printable(message)}", file=sys.stderr)
         return 1
