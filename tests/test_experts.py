@@ -138,6 +138,7 @@ OTHER_MIXTURES = {
     },
     "ergo": {
         "head_dim": 34,
+        "num_dense_blocks": 0,
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 72,
@@ -159,6 +160,7 @@ def test_experts_of_other_forms_are_packed(tmp_path, tokenizer, family, monkeypa
         )
     report = explain(model)
     assert sum(w.nbytes for w in report.weights if "int" in w.format) > 0.9 * report.nbytes
+    assert any(len(weight.shape) == 3 for weight in report.weights)
     for name, values in lowbit_llm.dequantize(model).state_dict().items():
         expected = original.state_dict()[name].float()
         assert (values - expected).norm() <= 0.1 * expected.norm(), name

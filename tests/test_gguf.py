@@ -429,6 +429,13 @@ def test_settings_of_a_tokenizer(settings, expected):
     assert read_tokenizer(GGUFFile("", metadata, {}))(" a<|end|>\na").tokens() == expected.split()
 
 
+def test_a_files_stops_and_banned_tokens_reach_the_generation_config(tmp_path):
+    added = {"tokenizer.ggml.eos_token_ids": [258, 7], "tokenizer.ggml.suppress_tokens": [3]}
+    write_gguf(tmp_path / "a.gguf", edit=lambda fields, _: fields.update(added))
+    config = AutoModelForCausalLM.from_gguf(tmp_path / "a.gguf")[0].generation_config
+    assert (config.eos_token_id, config.suppress_tokens) == ([258, 7], [3])
+
+
 def test_a_byte_level_tokenizer_gives_the_sources_ids(smol_tokenizer):
     source = json.loads(smol_tokenizer.backend_tokenizer.to_str())["model"]
     tokens = sorted(source["vocab"], key=source["vocab"].get)

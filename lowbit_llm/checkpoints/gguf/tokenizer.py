@@ -61,7 +61,7 @@ _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "glm4", "glm5", "gpt-4o
 _STARTS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # The list of tokens shows the same, or llama.cpp applies the key only to other kinds of tokenizer.
 _HARMLESS = any_of(r"""
-    .*_token_id pre scores merges added_tokens token_type_count suppress_tokens add_space_prefix
+    .*_token_ids? pre scores merges added_tokens token_type_count suppress_tokens add_space_prefix
     add_sep_token remove_extra_whitespaces clean_spaces precompiled_charsmap
 """)
 # Chat templates end turns with these, and many files do not list them as stops.
@@ -203,7 +203,9 @@ def special_token_ids(file: GGUFFile) -> dict[str, Any]:
         *(["<|end|>"] if file.metadata.get("general.architecture") == "phi3" else []),
     }
     stops = [number(name) for name in ("eos", "eot", "eom")]
-    stops += [index for index, token in enumerate(tokens) if token in ends]
+    more = fields.get("eos_token_ids")  # Ollama lists them
+    more = set(more) if isinstance(more, list) else set()
+    stops += [index for index, token in enumerate(tokens) if token in ends or index in more]
     stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
     return {
         "bos_token_id": number("bos"),
