@@ -295,7 +295,8 @@ def test_the_scheduler_forgets_its_prefixes_after_an_edit(model, tokenizer):
 
 def test_nothing_is_reused_that_a_hook_may_have_changed(chat, model):
     strength = [1.0]
-    with model.model.layers[0].register_forward_hook(lambda _, __, out: out * strength[0]):
+    steer = torch.no_grad()(lambda _, __, output: output * strength[0])
+    with model.model.layers[0].register_forward_hook(steer):
         chat.send("one")
         strength[0] = -3.0
         assert cold_reply(chat, "two") == chat.send("two")

@@ -49,6 +49,10 @@ def test_a_sampling_option_samples(model, tokenizer, reply, options):
         assert reply(**options, do_sample=False) == greedy
 
 
+def test_one_turn_of_a_sampling_chat_can_be_greedy(model, tokenizer, reply):
+    assert Chat(model, tokenizer, temperature=2.0, **PLAIN).send("hi", do_sample=False) == reply()
+
+
 def test_a_temperature_of_0_is_greedy(model, reply, monkeypatch):
     greedy = reply()
     monkeypatch.setattr(model.generation_config, "do_sample", True)

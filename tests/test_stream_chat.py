@@ -1,6 +1,5 @@
 """History is the truth, and the cache only saves time."""
 
-import copy
 import functools
 
 import pytest
@@ -24,18 +23,11 @@ def ask(model, question, history=None, cache=None, **options):
     return list(model.stream_chat(byte_tokenizer(), question, history, cache, **options))[-1]
 
 
-@pytest.fixture(scope="module")
-def smol_360m():
-    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    model = lowbit_llm.AutoModelForCausalLM.from_pretrained(name, load_in_4bit=True)
-    return model, lowbit_llm.AutoTokenizer.from_pretrained(name)
-
-
 @pytest.mark.parametrize("do_sample", [False, True])
-def test_ten_turns_on_a_real_model(smol_360m, do_sample):
+def test_ten_turns_on_a_real_model(smol, smol_tokenizer, do_sample):
     options = {"max_new_tokens": 12, "do_sample": do_sample}
-    shown, caches = converse(*smol_360m, QUESTIONS, True, **options)
-    assert shown == converse(*smol_360m, QUESTIONS, False, **options)[0]
+    shown, caches = converse(smol, smol_tokenizer, QUESTIONS, True, **options)
+    assert shown == converse(smol, smol_tokenizer, QUESTIONS, False, **options)[0]
     assert all(
         new.reused_tokens >= len(old.token_ids) - 12
         for old, new in zip(caches, caches[1:], strict=False)
@@ -43,8 +35,8 @@ def test_ten_turns_on_a_real_model(smol_360m, do_sample):
     assert not any(text.endswith("\ufffd") for turn in shown for text in turn)
 
 
-def test_unfused_turns_part_only_at_a_near_tie(smol_360m):
-    model, tokenizer = copy.deepcopy(smol_360m[0]), smol_360m[1]
+def test_unfused_turns_part_only_at_a_near_tie(smol, smol_tokenizer):
+    model, tokenizer = smol, smol_tokenizer
     lowbit_llm.optimize_model(model, None, optimize_llm=False)
     caches = converse(model, tokenizer, QUESTIONS, True, max_new_tokens=8)[1]
     cold_caches = converse(model, tokenizer, QUESTIONS, False, max_new_tokens=8)[1]

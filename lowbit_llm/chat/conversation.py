@@ -9,7 +9,7 @@ from typing import Any, Literal
 from .dialect import dialect_of
 from .history import Message, new_message, to_messages, with_plain_text
 from .notebook import NotebookView, ShownText, Stopped, in_notebook
-from .options import split_options, token_limit
+from .options import split_options, token_limit, with_defaults
 from .prefix_cache import ChatCache
 from .storage import load_chat, save_chat
 from .text_stream import shared_length
@@ -159,7 +159,7 @@ class Chat:
         self, messages: list[Message], options: dict[str, Any], view: NotebookView | None = None
     ) -> Iterator[str]:
         """Yields the text so far. The history is complete at every yield."""
-        options = {**self._options, **options}
+        options = with_defaults(options, self._options)
         for name, default in self._dialect.default_options.items():
             if getattr(options.get("generation_config"), name, None) is None:
                 options.setdefault(name, default)

@@ -31,7 +31,8 @@ def _dropped_fields(
         if key != "role" and not is_empty(value)
     }
     fields = sorted(given - _UNCHECKED, key=str)
-    whole, dropped = prompt_of(messages) if fields else None, []
+    whole = prompt_of(messages) if fields else None
+    dropped: list[tuple[str, str]] = []
     # Each check writes the whole prompt, so very many fields are checked in groups.
     for first in range(min(len(fields), _MOST_CHECKS)):
         group = set(fields[first::_MOST_CHECKS])

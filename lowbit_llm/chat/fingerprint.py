@@ -1,6 +1,7 @@
 """What a cache depends on: weights, adapter, kernels, and how the modules are put together."""
 
 import hashlib
+import inspect
 import json
 import uuid
 from collections.abc import Iterable
@@ -103,7 +104,9 @@ def _origin(function: Any) -> tuple[str, str]:
 
 
 def _is_users(function: Any) -> bool:
-    return _origin(function)[0].partition(".")[0] not in _KNOWN_PACKAGES
+    """Either the function or, under decorators such as `torch.no_grad`, what it wraps."""
+    packages = {_origin(each)[0].partition(".")[0] for each in (function, inspect.unwrap(function))}
+    return not packages.issubset(_KNOWN_PACKAGES)
 
 
 class _Survey:

@@ -74,6 +74,13 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     return for_generate, {name: options[name] for name in options.keys() - names}
 
 
+def with_defaults(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A turn that asks for greedy search has no use for the defaults of sampling."""
+    if options.get("do_sample") is False:
+        defaults = {name: value for name, value in defaults.items() if name not in _SAMPLING}
+    return defaults | options
+
+
 def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
     """As `generate` resolves it: an argument, then a passed config, then the model's."""
     configs = options.get("generation_config"), model.generation_config
