@@ -7,7 +7,10 @@ import torch
 from tiny import TEMPLATE, low_bit_model
 
 from lowbit_llm import Chat, generate_many
+from lowbit_llm.batching.job import Listener
 from lowbit_llm.chat.dialect import Dialect
+from lowbit_llm.serve.planner import Planner
+from lowbit_llm.serve.protocol import ChatRequest, CompletionRequest
 
 PLAIN = {"max_new_tokens": 8, "suppress_tokens": list(range(94, 264))}
 HI = [{"role": "user", "content": "hi"}]
@@ -162,3 +165,13 @@ def test_a_chat_ends_where_its_template_ends_a_turn(model, marked):
     assert chat.send("hi") == "" and chat.stats[0].new_tokens == 1
     results = generate_many(model, marked, [HI, "hi"], chat_template=template, **options)
     assert [result.token_ids for result in results] == [[259], [259] * 4]
+
+
+def test_the_server_ends_chats_there_and_not_texts(model, marked, monkeypatch):
+    monkeypatch.setattr(marked, "chat_template", TEMPLATE.replace("</s>", "<end>"))
+    planner = Planner(model, marked, 100, {})
+    for request, stops in (
+        (ChatRequest(messages=HI), {258, 259}),
+        (CompletionRequest(prompt="hi"), {258}),
+    ):
+        assert planner.plan(request, Listener())[0].job.decoding.stop_ids == stops

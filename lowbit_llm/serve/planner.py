@@ -148,7 +148,10 @@ class Planner:
         if repeats and getattr(request, "parallel_tool_calls", None) is False:
             stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
             options["stop_strings"] = [*stops, tools.CALL_CLOSE]
-        jobs, stop_ids, held_back = [], self._dialect.stop_ids(), self._dialect.held_back
+        # Plain text goes on past the end of a turn, but a grammar may end with that token.
+        is_plain = not is_chat and matcher is None
+        stop_ids = self._dialect.text_stop_ids() if is_plain else self._dialect.stop_ids()
+        jobs, held_back = [], self._dialect.held_back
         for prompt, index in product(prompts, range(request.n or 1)):
             processors = copy.deepcopy(options["logits_processor"])
             if matcher is not None:
