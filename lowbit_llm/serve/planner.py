@@ -116,7 +116,7 @@ class Planner:
     def _refuse_far_too_long(self, text: str) -> None:
         """Tokenizing takes a hundred times a text's size, so ever longer beginnings are tried."""
         size = 8 * self._limit
-        while 2 * size < len(text):
+        while size < len(text):
             # With a margin, since the cut can change the tokens before it.
             if len(self._tokenizer.encode(text[:size], verbose=False)) > 1.1 * self._limit + 64:
                 raise WindowFullError(
