@@ -19,6 +19,7 @@ from ..batching.job import Job, Listener, check_prompt, decode_continuation, pla
 from ..chat.dialect import dialect_of
 from ..chat.history import Message
 from ..chat.options import WindowFullError
+from ..chat.template import Template
 from . import tools
 from .grammar import Constraint, byte_vocabulary, compile_grammar, json_rule
 from .protocol import (
@@ -186,9 +187,9 @@ class Planner:
     def _chat_ids(self, messages: list[Message], variables: dict[str, Any]) -> list[int]:
         text = "".join(message["content"] for message in messages)
         if self._tokenizer.chat_template:
-            render = self._tokenizer.apply_chat_template
+            template = Template(self._tokenizer, variables)
             try:
-                text = render(messages, tokenize=False, add_generation_prompt=True, **variables)
+                text = template.render(template.in_its_form(messages), add_generation_prompt=True)
             except TemplateError:
                 text = ""  # the dialect reports it
         self._refuse_far_too_long(text)
