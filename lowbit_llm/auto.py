@@ -181,6 +181,7 @@ class _LowBitAuto:
                 hub_options(kwargs),
                 trusted,
                 tokenizer if tensors is None else foreign.tokenizer,
+                None if tensors is None else foreign.gguf_path,
             )
             request = Request(
                 origin,

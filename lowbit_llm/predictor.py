@@ -1,10 +1,9 @@
-"""The multi-token-prediction layer that GLM-4.5 and DeepSeek-V3 store after their last layer.
+"""The multi-token-prediction layer of GLM-4.5, DeepSeek-V3, Qwen3.5 and Qwen3-Next.
 
 transformers leaves it out of the model. Here it becomes a decoder of one layer, in low bits.
 """
 
 import copy
-import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,81 +14,122 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import MODEL_MAPPING
 
-from .checkpoints.files import read_checkpoint, read_tensors
-from .checkpoints.foreign import stored_quantization
+from .checkpoints.files import read_tensors
+from .checkpoints.folder import PREDICTOR_FOLDER
 from .checkpoints.origin import Origin, find_file
-from .checkpoints.quantized.layers import read_quantized
+from .checkpoints.prediction_layer import FINAL_NORM, JOINT, QWEN_TYPES, read_prediction_layer
+from .devices import operations
+from .formats import FORMATS, PackedWeight
+from .formats.rounded import repack
 from .nn.extend import Transient
-from .quantize.config import METHOD, LowBitConfig
+from .nn.sources import RoundedSource
+from .quantize.config import LowBitConfig
 from .quantize.request import Request, requesting
+from .quantize.rounding import choose_input_scale, pack
 
-_FOLDER, _JOINT_FILE = "mtp", "joint.safetensors"
-_JOINT = ("enorm.weight", "hnorm.weight", "eh_proj.weight")
-_SHARED_WITH_THE_MODEL = re.compile(r"embed_tokens\.|shared_head\.head\.")
+_JOINT_FILE = f"{PREDICTOR_FOLDER}/joint.safetensors"
 
 
 @dataclass
 class Predictor:
     block: Any  # its final norm gives what the model's own head takes
-    joint: dict[str, torch.Tensor]
+    norms: list[torch.Tensor]  # for the embeddings, and for the hidden states
+    projection: PackedWeight
 
     def join(self, embeddings: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """The block's input, from tokens and the model's hidden states at the tokens before."""
-        *norms, projection = (self.joint[name] for name in _JOINT)
+        """The block's input, from tokens and the model's hidden states at the tokens before.
+
+        The hidden states are those that the head takes, after the final norm.
+        """
         normalized = [
             F.rms_norm(rows, norm.shape, norm, self.block.config.rms_norm_eps)
-            for rows, norm in zip((embeddings, hidden), norms, strict=True)
+            for rows, norm in zip((embeddings, hidden), self.norms, strict=True)
         ]
-        return F.linear(torch.cat(normalized, -1), projection)
+        return operations.linear(self.projection, torch.cat(normalized, -1))
 
 
-def _convert(config: Any, origin: Origin) -> Predictor | None:
-    stored = stored_quantization(origin.name, **origin.hub_options)
-    if stored.get("quant_method") in (METHOD, "gguf", "bigdl"):
-        return None
-    prefix = f"model.layers.{config.num_hidden_layers}."
-    tensors = {
-        name.removeprefix(prefix): tensor
-        for name, tensor in read_checkpoint(origin.name, origin.hub_options).items()
-        if name.startswith(prefix) and not _SHARED_WITH_THE_MODEL.match(name, len(prefix))
-    }
-    tensors = read_quantized(tensors, stored, origin.name) if stored and tensors else tensors
-    if not tensors.keys() >= {*_JOINT, "shared_head.norm.weight"}:
-        return None
-    joint = {name: tensors.pop(name).float().clone() for name in _JOINT}
-    state = {
-        "norm.weight": tensors.pop("shared_head.norm.weight"),
-        "embed_tokens.weight": torch.zeros(1, config.hidden_size),
-    } | {f"layers.0.{name}": tensor for name, tensor in tensors.items()}
+def _packed(matrix: torch.Tensor) -> PackedWeight:
+    """A save holds the projection packed or, if it is an early one, in float."""
+    if matrix.dtype == torch.int8:
+        return PackedWeight.parse(matrix.clone())
+    if isinstance(matrix, RoundedSource):
+        return repack([matrix.matrix])
+    pieces, format = [[matrix]], FORMATS["int8"]
+    return pack(pieces, format, choose_input_scale([pieces], format, None), JOINT[2])
+
+
+def _assemble(block: Any, joint: dict[str, torch.Tensor], source: str) -> Predictor:
+    size = block.config.hidden_size
+    try:
+        *norms, matrix = (joint[name] for name in JOINT)
+        projection = _packed(matrix)
+        shapes = [*(norm.shape for norm in norms), (projection.rows, projection.columns)]
+        if shapes != [(size,), (size,), (size, 2 * size)]:
+            raise ValueError(f"its input tensors do not fit a hidden size of {size}")
+    except (KeyError, ValueError) as error:
+        raise ValueError(
+            f"The multi-token-prediction layer of {source} is damaged ({error}). "
+            "Download or save the model again."
+        ) from None
+    return Predictor(block, [norm.float().clone() for norm in norms], projection)
+
+
+def _block_config(config: Any) -> Any:
     config = copy.deepcopy(config)
-    del config.quantization_config
-    config.update({"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 1})
+    vars(config).pop("quantization_config", None)
+    config.update({"num_hidden_layers": 1, "vocab_size": 1})
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
     for name in ("layer_types", "mlp_layer_types"):
         if getattr(config, name, None):
             setattr(config, name, getattr(config, name)[-1:])
+    if config.model_type in QWEN_TYPES:
+        config.layer_types = ["full_attention"]
+    # The layer has experts, even if the model's first layers have none.
+    sparse = {"first_k_dense_replace": 0, "mlp_only_layers": [], "decoder_sparse_step": 1}
+    config.update({name: value for name, value in sparse.items() if hasattr(config, name)})
+    return config
+
+
+def _convert(config: Any, origin: Origin) -> Predictor | None:
+    if (tensors := read_prediction_layer(config, origin)) is None:
+        return None
+    joint = {name: tensors.pop(name) for name in JOINT}
+    state = {
+        "norm.weight": tensors.pop(FINAL_NORM),
+        "embed_tokens.weight": torch.zeros(1, config.hidden_size),
+    } | {f"layers.0.{name}": tensor for name, tensor in tensors.items()}
+    in_float = ["shared_expert_gate"] if "mlp.shared_expert_gate.weight" in tensors else None
+    # No format here is a rotated one, which would call for calibration.
+    formats = LowBitConfig("nf4", in_float, {"embed_tokens": "nf4"})
     with requesting(Request(Origin(""), tensors=state)):
         block = MODEL_MAPPING[type(config)].from_pretrained(
-            None, config=config, state_dict=state, quantization_config=LowBitConfig("nf4")
+            None, config=_block_config(config), state_dict=state, quantization_config=formats
         )
-    return Predictor(block, joint)
+    return _assemble(block, joint, origin.name)
+
+
+def _open_saved(config: Any, origin: Origin) -> Predictor:
+    joint = find_file(origin.name, _JOINT_FILE, origin.hub_options)
+    assert joint is not None
+    subfolder = Path(origin.hub_options.get("subfolder", ""), PREDICTOR_FOLDER).as_posix()
+    with requesting(Request(Origin(""))):
+        block = MODEL_MAPPING[type(config)].from_pretrained(
+            origin.name, **origin.hub_options | {"subfolder": subfolder}
+        )
+    return _assemble(block, read_tensors([joint], "cpu"), origin.name)
+
+
+def _is_declared(config: Any) -> bool:
+    names = "num_nextn_predict_layers", "mtp_num_hidden_layers"
+    return any(getattr(config, name, None) for name in names)
 
 
 def _find(model: Any) -> Predictor | None:
-    config, origin = model.config, getattr(model, "_lowbit_origin", None)
+    config, origin = model.config.get_text_config(), getattr(model, "_lowbit_origin", None)
     kept = vars(model).setdefault("_lowbit_predictor", Transient())
-    declared = getattr(config, "num_nextn_predict_layers", None)
-    if kept.value is not None or not declared or not origin or not origin.has_any(("config.json",)):
-        return kept.value  # type: ignore[no-any-return]
-    if joint := find_file(origin.name, f"{_FOLDER}/{_JOINT_FILE}", origin.hub_options):
-        subfolder = Path(origin.hub_options.get("subfolder", ""), _FOLDER).as_posix()
-        with requesting(Request(Origin(""))):
-            block = MODEL_MAPPING[type(config)].from_pretrained(
-                origin.name, **origin.hub_options | {"subfolder": subfolder}
-            )
-        kept.value = Predictor(block, read_tensors([joint], "cpu"))
-    else:
-        kept.value = _convert(config, origin)
+    if kept.value is None and origin and (_is_declared(config) or config.model_type in QWEN_TYPES):
+        is_saved = not origin.gguf_path and origin.has_any((_JOINT_FILE,))
+        kept.value = (_open_saved if is_saved else _convert)(config, origin)
     return kept.value  # type: ignore[no-any-return]
 
 
@@ -97,19 +137,21 @@ def predictor_of(model: Any) -> Predictor:
     """Read from the model's checkpoint at first use."""
     if (predictor := _find(model)) is None:
         raise ValueError(
-            "use_mtp needs a low-bit model from a safetensors checkpoint that has a multi-token-"
-            "prediction layer, as GLM-4.5 and DeepSeek-V3 do. Use lookahead or a draft model."
+            "use_mtp needs a low-bit model from a checkpoint that has a multi-token-prediction "
+            "layer: safetensors of GLM-4.5, DeepSeek-V3, Qwen3.5 or Qwen3-Next, or a GGUF file of "
+            "the last two. Use lookahead or a draft model."
         )
     return predictor
 
 
 def save_predictor(model: Any, folder: Path) -> None:
-    is_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    declared = getattr(model.config, "num_nextn_predict_layers", None)
-    if not is_adapter and (predictor := _find(model)) is not None:
-        predictor.block.save_pretrained(folder / _FOLDER)
-        save_file(predictor.joint, folder / _FOLDER / _JOINT_FILE)
-    elif not is_adapter and declared and model._lowbit_origin.is_lost:
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return
+    if (predictor := _find(model)) is not None:
+        predictor.block.save_pretrained(folder / PREDICTOR_FOLDER)
+        joint = zip(JOINT, (*predictor.norms, predictor.projection.data), strict=True)
+        save_file(dict(joint), folder / _JOINT_FILE)
+    elif _is_declared(model.config.get_text_config()) and model._lowbit_origin.is_lost:
         warnings.warn(
             "The model is saved without its multi-token-prediction layer: "
             f"{model._lowbit_origin.name} has been moved or replaced since it was loaded.",

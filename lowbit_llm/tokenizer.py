@@ -8,6 +8,7 @@ import transformers
 
 from .checkpoints.atomic import finish_interrupted_save
 from .checkpoints.folder import check_source
+from .checkpoints.origin import tokenizer_options
 
 
 class AutoTokenizer(transformers.AutoTokenizer):
@@ -18,4 +19,5 @@ class AutoTokenizer(transformers.AutoTokenizer):
         source, subfolder = pretrained_model_name_or_path, kwargs.get("subfolder")
         finish_interrupted_save(Path(source, subfolder or ""))
         check_source(source, subfolder)
+        kwargs = tokenizer_options(os.fspath(source), kwargs) | kwargs
         return super().from_pretrained(source, *inputs, **kwargs)

@@ -41,6 +41,7 @@ class Foreign:
     state: dict[str, torch.Tensor]
     generation_config: Any
     tokenizer: Any = None
+    gguf_path: str | None = None
 
 
 def _read_json(source: Location, name: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -114,16 +115,14 @@ def _read_gguf(
     source: Location, options: dict[str, Any], tokenizer: Any, build_empty: BuildEmpty
 ) -> Foreign:
     from .gguf.config import read_config
-    from .gguf.container import read_gguf
+    from .gguf.container import local_file, read_gguf
     from .gguf.tokenizer import read_tokenizer, special_token_ids, suppressed_tokens
     from .gguf.weights import read_weights
 
     name = options.get("gguf_file")
     is_in_folder = name and os.path.isdir(source) and Path(source, name).is_file()
     if name is None or (os.path.isfile(name) and not is_in_folder):
-        file = read_gguf(
-            os.fspath(name or source), lambda path: path if os.path.isfile(path) else None
-        )
+        file = read_gguf(os.fspath(name or source), local_file)
     else:
         file = read_gguf(os.fspath(name), lambda each: find_file(os.fspath(source), each, options))
     config = read_config(file, special_token_ids(file))
@@ -143,7 +142,7 @@ def _read_gguf(
     tokenizer = read_tokenizer(file) if tokenizer is None else tokenizer
     generation_config = GenerationConfig.from_model_config(config)
     generation_config.suppress_tokens = suppressed_tokens(file)
-    return Foreign(config, state, generation_config, tokenizer)
+    return Foreign(config, state, generation_config, tokenizer, os.path.abspath(file.path))
 
 
 def generation_config_of(source: str, config: Any, options: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, cached_file
 
 from .folder import PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES, files_in
@@ -24,6 +24,9 @@ _TOKENIZER_FILES = (
 )
 _CONFIG_AND_CODE = re.compile(r"config\.json|\w+\.py")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# For some model types transformers ignores a saved tokenizer's class, and with it the way that it
+# splits text. This field of a model's config says that the saved class is right.
+KEEPS_TOKENIZER = "keeps_saved_tokenizer"
 
 
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +42,20 @@ def find_file(source: str, name: str, options: dict[str, Any]) -> str | None:
     return path
 
 
+def tokenizer_options(source: str, options: dict[str, Any]) -> dict[str, Any]:
+    """What AutoTokenizer needs besides `options`, to honour KEEPS_TOKENIZER."""
+    with suppress(OSError):  # AutoTokenizer itself reports a source that it cannot read
+        config, _ = PreTrainedConfig.get_config_dict(source, **hub_options(options))
+        if config.get(KEEPS_TOKENIZER):
+            return {"config": PreTrainedConfig()}
+    return {}
+
+
+def _stamp_of(path: str | Path) -> tuple[int, int]:
+    """Changes when the file is written or replaced."""
+    return (os.stat(path).st_ino, os.stat(path).st_mtime_ns) if os.path.exists(path) else (0, 0)
+
+
 @dataclass
 class Origin:
     """Tokenizers are slow to build, so one is loaded only when it is needed. A folder may have
@@ -49,6 +66,7 @@ class Origin:
     hub_options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     given_tokenizer: Any = None
+    gguf_path: str | None = None  # if the weights came from such a file
 
     def __post_init__(self) -> None:
         self._folder: Path | None = None
@@ -59,13 +77,13 @@ class Origin:
             kinds = TOKENIZER_FILES, VOCABULARY_FILES, PROCESSOR_FILES, _CONFIG_AND_CODE
             self._kept = {name: (folder / name).read_bytes() for name in files_in(folder, *kinds)}
         self._first_stamp = self._stamp()
+        self._gguf_stamp = _stamp_of(self.gguf_path) if self.gguf_path else None
 
     def _stamp(self) -> tuple[int, int] | None:
         """Every save of a model writes its config anew."""
         if self._folder is None or not self._folder.is_dir():
             return None
-        config = self._folder / CONFIG_NAME
-        return (config.stat().st_ino, config.stat().st_mtime_ns) if config.exists() else (0, 0)
+        return _stamp_of(self._folder / CONFIG_NAME)
 
     def is_in(self, folder: Path) -> bool:
         return self._folder is not None and self._folder.resolve() == folder.resolve()
@@ -94,6 +112,10 @@ class Origin:
     @property
     def is_lost(self) -> bool:
         """Whether the model had a source, whose checkpoint can no longer be read."""
+        if self.gguf_path:
+            return (
+                not os.path.isfile(self.gguf_path) or _stamp_of(self.gguf_path) != self._gguf_stamp
+            )
         return (
             bool(self.name) and not os.path.isfile(self.name) and not self.has_any((CONFIG_NAME,))
         )
@@ -116,6 +138,8 @@ class Origin:
             source, options = self._restored.name, {}
         else:
             return None
+        if auto_class is AutoTokenizer:
+            options = options | tokenizer_options(source, options)
         return auto_class.from_pretrained(
             source, trust_remote_code=self.trust_remote_code, **options
         )
@@ -141,4 +165,10 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle carries no access token."""
         options = {key: value for key, value in self.hub_options.items() if key != "token"}
-        return Origin, (self.name, options, self.trust_remote_code, self.given_tokenizer)
+        return Origin, (
+            self.name,
+            options,
+            self.trust_remote_code,
+            self.given_tokenizer,
+            self.gguf_path,
+        )

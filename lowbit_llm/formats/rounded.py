@@ -59,19 +59,24 @@ def made_alike(matrices: Sequence[RoundedMatrix]) -> list[RoundedMatrix] | None:
 
 
 def joined(matrices: Sequence[RoundedMatrix]) -> RoundedMatrix:
-    """Alike matrices, one below the other. Rows must be read in ascending order."""
+    """Alike matrices, one below the other."""
     if len(matrices) == 1:
         return matrices[0]
 
     def read(rows: torch.Tensor) -> Fields:
-        parts, start = [], 0
+        parts, start, (ascending, order) = [], 0, rows.sort()
         for matrix in matrices:
-            own = rows[(rows >= start) & (rows < start + matrix.rows)] - start
+            own = ascending[(ascending >= start) & (ascending < start + matrix.rows)] - start
             parts += [matrix.read(own)] if len(own) else []
             start += matrix.rows
+
+        def as_asked(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+            whole = torch.cat(list(pieces))
+            return whole if ascending.equal(rows) else whole[order.argsort()]
+
         codes, scales, factors = zip(*parts, strict=True)
         return Fields(
-            torch.cat(codes), torch.cat(scales), None if factors[0] is None else torch.cat(factors)
+            as_asked(codes), as_asked(scales), None if factors[0] is None else as_asked(factors)
         )
 
     def release() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from ..leftovers import UnsupportedError
+from ..origin import KEEPS_TOKENIZER
 from .container import GGUFFile
 from .metadata import Metadata
 from .rope import read_rope
@@ -180,12 +181,73 @@ def _glm_dsa(get: Metadata) -> Settings:
     }
 
 
+def _delta_nets(get: Metadata) -> Settings:
+    key_heads, heads = get("ssm.group_count"), get("ssm.time_step_rank")
+    values = get("ssm.inner_size")
+    if not 0 < heads <= values or heads % key_heads or values % heads:
+        raise ValueError(f"its {heads} value heads do not fit ssm.group_count or ssm.inner_size")
+    period = get("full_attention_interval", 4)
+    recurrent = get.by_layer("attention.recurrent_layers", None)
+    if recurrent is None:
+        recurrent = [(index + 1) % period for index in range(get.layers)]
+    recurrent = recurrent if isinstance(recurrent, list) else [recurrent] * get.layers
+    return {
+        "layer_types": [
+            "linear_attention" if each else "full_attention" for each in recurrent[: get.layers]
+        ],
+        "linear_conv_kernel_dim": get("ssm.conv_kernel"),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": get("ssm.state_size"),
+        "linear_value_head_dim": values // heads,
+        "mtp_num_hidden_layers": get("nextn_predict_layers", 0),
+        **_partial_rope(get),
+    }
+
+
+def _qwen35(get: Metadata) -> Settings:
+    settings = {"model_type": "qwen3_5_text", **_delta_nets(get)}
+    if sections := get.by_layer("rope.dimension_sections", None):
+        settings["rope_parameters"] |= {"mrope_section": sections[:3], "mrope_interleaved": True}
+    return settings
+
+
+def _gated_shared_expert(get: Metadata) -> Settings:
+    width = get("expert_shared_feed_forward_length", 0) or get("feed_forward_length")
+    return _qwen3_moe(get) | {
+        "intermediate_size": get("feed_forward_length", 0) or width,
+        "shared_expert_intermediate_size": width,
+    }
+
+
+def _qwen35_moe(get: Metadata) -> Settings:
+    get.require("expert_weights_norm", True)
+    own = {"model_type": "qwen3_5_moe_text", KEEPS_TOKENIZER: True}
+    return _gated_shared_expert(get) | _qwen35(get) | own
+
+
+def _qwen3_next(get: Metadata) -> Settings:
+    """Qwen3-Next's class has one matrix for attn_qkv and attn_gate, so it cannot hold them in two
+    types without rounding again. Qwen3.5's keeps them apart, and computes the same."""
+    types = {name: tensor.tensor_type for name, tensor in get.file.tensors.items()}
+    is_mixed = any(
+        types.get(name.replace("attn_gate", "attn_qkv"), kind) != kind
+        for name, kind in types.items()
+    )
+    if is_mixed and get("expert_weights_norm", True):
+        return _qwen35_moe(get)
+    return _gated_shared_expert(get) | _delta_nets(get) | {"model_type": "qwen3_next"}
+
+
 _ARCHITECTURES: dict[str, Callable[[Metadata], Settings]] = {
     "llama": _llama,
     "smollm3": _smollm3,
     "qwen2": lambda get: {"model_type": "qwen2"},
     "qwen3": lambda get: {"model_type": "qwen3"},
     "qwen3moe": _qwen3_moe,
+    "qwen3next": _qwen3_next,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35_moe,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "phi3": _phi3,
@@ -217,7 +279,6 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
         settings = {
             "vocab_size": len(file.tensors["token_embd.weight"].data),
             "hidden_size": get("embedding_length"),
-            "intermediate_size": get("feed_forward_length"),
             "num_hidden_layers": get.layers,
             "num_attention_heads": get("attention.head_count"),
             "num_key_value_heads": get("attention.head_count_kv", get("attention.head_count")),
@@ -230,6 +291,8 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
             **token_ids,
             **_ARCHITECTURES[get.architecture](get),
         }
+        if "intermediate_size" not in settings:
+            settings["intermediate_size"] = get("feed_forward_length")
         experts = get("expert_count", 0)
         if experts and not 0 < get("expert_used_count") <= experts:
             raise ValueError(f"it uses {get('expert_used_count')} of {experts} experts")

@@ -1,5 +1,6 @@
 """The metadata and tensors of a GGUF file, or of all its splits."""
 
+import os
 import re
 import struct
 from collections.abc import Callable, Container
@@ -124,6 +125,10 @@ def _read_one(path: str) -> GGUFFile:
             raise file.damaged(f"{tensor.name} is empty or overlaps what comes before it")
         end, file.tensors[tensor.name] = tensor.data_offset + tensor.n_bytes, tensor
     return file
+
+
+def local_file(path: str) -> str | None:
+    return path if os.path.isfile(path) else None
 
 
 def read_gguf(name: str, locate: Callable[[str], str | None]) -> GGUFFile:

@@ -26,8 +26,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_words(digits: str) -> str:
-    word, marks = r"[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    word, marks = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join((_CONTRACTIONS, word, digits, marks, _SPACES))
 
 
@@ -46,6 +46,7 @@ _SPLITS = {
             _by_words(r"\p{N}{1,3}")
         ],
         ("qwen2", "deepseek-r1-qwen"): [_by_words(r"\p{N}")],
+        ("qwen35",): [_by_words(r"\p{N}", r"\p{L}\p{M}")],
         ("gpt-4o",): [_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?")],
         ("tekken",): [_by_case(r"\p{N}", "")],
         ("deepseek-v3",): [
@@ -58,6 +59,7 @@ _SPLITS = {
     for name in names
 }
 _WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "glm4", "glm5", "gpt-4o", "tekken")
+_NORMALIZED_BY_DEFAULT = ("qwen2", "deepseek-r1-qwen", "qwen35")
 _STARTS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # The list of tokens shows the same, or llama.cpp applies the key only to other kinds of tokenizer.
 _HARMLESS = any_of(r"""
@@ -91,7 +93,7 @@ def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer
         pre_tokenizers.Sequence([*splits, as_bytes]),
         decoders.ByteLevel(),
     )
-    if fields.get("normalizer.nfc", _SPLITS[name] is _SPLITS["qwen2"]):
+    if fields.get("normalizer.nfc", name in _NORMALIZED_BY_DEFAULT):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 

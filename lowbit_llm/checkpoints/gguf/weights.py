@@ -1,6 +1,8 @@
 """GGUF tensors under transformers' names, with llama.cpp's rearrangements undone."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,8 +17,10 @@ from ...nn.sources import (
     stacked_rows,
 )
 from ..leftovers import UnsupportedError
+from ..prediction_layer import JOINT, QWEN_TYPES
 from .blocks import matrix_of
 from .container import GGUFFile
+from .delta_net import take_delta_net
 from .metadata import Metadata
 from .rope import TABLES
 
@@ -42,7 +46,13 @@ _LAYER = {
 }
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 _MERGED_MLP = {"ffn_up": "mlp.gate_up_proj"}
+_QWEN = {
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
 _LAYER_BY_MODEL_TYPE = {
+    **dict.fromkeys(QWEN_TYPES, _QWEN),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "phi3": _MERGED_MLP,
@@ -53,6 +63,7 @@ _LAYER_BY_MODEL_TYPE = {
 }
 # Rotary frequencies that the config gives, and scales for rounding activations.
 _HARMLESS = ("attn_rot_embd", "attn_rot_embd.weight", ".input_scale")
+_SHARED_WITH_THE_MODEL = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 
 Tensors = dict[str, Any]  # a stack of experts is a list of matrices
 
@@ -158,12 +169,51 @@ def _renamed(tensors: Tensors, table: dict[str, str], prefix: str = "") -> Tenso
     return {new: tensors[old] for new, old in old_names.items()}
 
 
+def _without_ones(tensors: Tensors, config: Any) -> Tensors:
+    """Where a norm multiplies by 1 + weight, the file holds that sum."""
+    if not config.model_type.startswith("gemma") and config.model_type not in QWEN_TYPES:
+        return tensors
+    return tensors | {
+        name: tensor.float() - 1
+        for name, tensor in tensors.items()
+        if name.endswith("norm.weight") and name != "linear_attn.norm.weight"
+    }
+
+
+def _read_layer(own: Tensors, index: int, get: Metadata, config: Any) -> Tensors:
+    """From the names of a block's tensors to those in a decoder layer."""
+    found = Tensors()
+    if config.model_type in QWEN_TYPES:
+        if config.layer_types[index : index + 1] == ["linear_attention"]:
+            found = take_delta_net(own, config, is_tiled=get.architecture != "qwen3next")
+        if (gate := own.get("ffn_gate_inp_shexp.weight")) is not None and len(gate.shape) == 1:
+            own["ffn_gate_inp_shexp.weight"] = gate[None]
+    found |= _regroup_layer(own, config, _head_order(get, config))
+    table = _LAYER | _LAYER_BY_MODEL_TYPE.get(config.model_type, {})
+    return _without_ones(found | _renamed(own, table, f"blk.{index}."), config)
+
+
+def _refuse_stacks(state: Tensors) -> Tensors:
+    if stacks := [name for name, tensor in state.items() if isinstance(tensor, list)]:
+        raise ValueError(f"{stacks[0]} has three dimensions")
+    return state
+
+
+@contextmanager
+def _blaming(file: GGUFFile) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise file.damaged(f"a layer lacks {error}") from None
+    except (ValueError, RuntimeError, IndexError, TypeError, AttributeError) as error:
+        raise file.error(error) from None
+
+
 def read_weights(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
     get, top = Metadata(file), Tensors()
     layers = [Tensors() for _ in range(config.num_hidden_layers)]
-    table = _LAYER | _LAYER_BY_MODEL_TYPE.get(config.model_type, {})
     indexers = dict(enumerate(getattr(config, "indexer_types", ())))
-    try:
+    with _blaming(file):
         for name, tensor in file.tensors.items():
             if name in TABLES or name.endswith(_HARMLESS):
                 continue
@@ -176,21 +226,25 @@ def read_weights(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
                 match[2].startswith("indexer.") and indexers.get(index) == "shared"
             ):
                 layers[index][match[2]] = _load(tensor)
-        state, head_order = _renamed(top, _TOP), _head_order(get, config)
+        state = _without_ones(_renamed(top, _TOP), config)
         for index, own in enumerate(layers):
-            found = _regroup_layer(own, config, head_order)
-            found |= _renamed(own, table, f"blk.{index}.")
+            found = _read_layer(own, index, get, config)
             state |= {f"model.layers.{index}.{name}": tensor for name, tensor in found.items()}
-        if stacks := [name for name, tensor in state.items() if isinstance(tensor, list)]:
-            raise ValueError(f"{stacks[0]} has three dimensions")
-    except KeyError as error:
-        raise file.damaged(f"a layer lacks {error}") from None
-    except (ValueError, RuntimeError, IndexError, TypeError) as error:
-        raise file.error(error) from None
-    if config.model_type.startswith("gemma"):
-        state |= {
-            name: tensor.float() - 1
-            for name, tensor in state.items()
-            if name.endswith("norm.weight")
+        return _refuse_stacks(state)
+
+
+def read_prediction_block(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
+    """The block after the last layer, as `read_prediction_layer` gives it. Empty without one."""
+    index = config.num_hidden_layers
+    prefix = f"blk.{index}."
+    with _blaming(file):
+        own = {
+            name.removeprefix(prefix): _load(tensor)
+            for name, tensor in file.tensors.items()
+            if name.startswith(prefix) and not name.endswith(_HARMLESS + _SHARED_WITH_THE_MODEL)
         }
-    return state
+        if f"nextn.{JOINT[2]}" not in own:
+            return {}
+        joint = {name: own.pop(f"nextn.{name}") for name in JOINT}
+        own.setdefault("nextn.shared_head_norm.weight", _load(file.tensors["output_norm.weight"]))
+        return _refuse_stacks(joint | _read_layer(own, index, Metadata(file), config))
