@@ -131,6 +131,8 @@ def outcome(model_type: str) -> tuple[str, str]:
             model.save_low_bit(f"{folder}/saved")
             if not _logits(auto.load_low_bit(f"{folder}/saved"), forced).equal(ours):
                 return "WRONG", "the reloaded model differs"
+        except FloatingPointError:
+            return "WRONG", "its logits are NaN"
         except Exception as error:
             return "refused", f"{error!r:.200}"
         if (error := (ours - expected).norm() / expected.norm()) < LIMIT:

@@ -1,6 +1,6 @@
 """Writes a large checkpoint of random weights, one layer to a file.
 
-usage: python benchmarks/random_model.py {glm-6b,qwen3-moe-3b} FOLDER TOKENIZER
+usage: python benchmarks/random_model.py SHAPE FOLDER TOKENIZER
 """
 
 import itertools
@@ -28,6 +28,20 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    "qwen3.5-2b": transformers.Qwen3_5TextConfig(
+        vocab_size=248320,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+    # A tenth of the layers and half of the experts. The vocabulary is cut to keep the head's share.
+    "qwen3.5-35b-a3b-cut": transformers.Qwen3_5MoeTextConfig(
+        vocab_size=49152, num_hidden_layers=4, num_experts=128
+    ),
 }
 
 
@@ -51,8 +65,10 @@ def main() -> None:
     for number, (_, entries) in enumerate(layers):
         tensors = {}
         for name, empty in entries:
-            if empty.dim() < 3:
-                tensors[name] = draw(empty.shape) + name.endswith("norm.weight")
+            if name == "lm_head.weight" and config.tie_word_embeddings:
+                continue
+            if ".experts." not in name:
+                tensors[name] = draw(empty.shape).add_(name.endswith("norm.weight"))
                 continue
             # Checkpoints store each expert's matrices apart.
             owner, _, stack = name.rpartition(".")
@@ -60,7 +76,8 @@ def main() -> None:
                 kinds = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
                 for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
                     tensors[f"{owner}.{expert}.{kind}.weight"] = draw(part.shape)
-        save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
+        if tensors:
+            save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
         files |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

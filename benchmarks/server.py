@@ -18,6 +18,7 @@ import httpx
 import psutil
 
 import lowbit_llm
+from lowbit_llm.generation.runtime import origin_of
 from lowbit_llm.generation.timing import time_generate
 
 REQUESTS, CLIENTS, PROMPTS = 2000, 32, 150
@@ -45,7 +46,7 @@ def speed(http: httpx.Client, model: Any) -> None:
 
 
 def soak(http: httpx.Client, model: Any, server: psutil.Process) -> None:
-    tokenizer = model._lowbit_origin.tokenizer
+    tokenizer = origin_of(model).tokenizer
     chats = [
         [{"role": "user", "content": "Be brief. " * (i % 7) + f"Tell me about the number {i}."}]
         for i in range(PROMPTS)

@@ -2,11 +2,15 @@
 
 from pathlib import Path as _Path
 
-from .collector import collector_paused as _collector_paused
+from .loading.gc_pause import gc_paused as _gc_paused
 
-with _collector_paused():
-    from .adapters import merge_adapter
-    from .auto import (
+with _gc_paused():
+    from .chat.conversation import Chat
+    from .chat.generate_many import generate_many
+    from .chatglm import register as _register_chatglm
+    from .compat.loaders import optimize_model
+    from .compat.patching import llm_convert, llm_patch, llm_unpatch
+    from .loading.auto import (
         AutoModel,
         AutoModelForCausalLM,
         AutoModelForImageTextToText,
@@ -19,16 +23,12 @@ with _collector_paused():
         AutoModelForSpeechSeq2Seq,
         AutoModelForTokenClassification,
     )
-    from .batching.many import generate_many
-    from .chat.conversation import Chat
-    from .chatglm import register as _register_chatglm
-    from .compat.loaders import optimize_model
-    from .compat.patching import llm_convert, llm_patch, llm_unpatch
+    from .loading.explain import explain
+    from .loading.tokenizer import AutoTokenizer
     from .nn.cache_argument import keep_old_name_quiet as _keep_old_name_quiet
     from .quantize.config import LowBitConfig
     from .quantize.dequantize import dequantize
-    from .report import explain
-    from .tokenizer import AutoTokenizer
+    from .quantize.merge_lora import merge_adapter
     from .verify.run import verify
 
 __version__ = "0.1.0"

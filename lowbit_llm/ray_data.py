@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .auto import AutoModelForCausalLM
-from .batching.many import generate_many
+from .chat.generate_many import generate_many
 from .checkpoints.foreign import stored_quantization
+from .generation.runtime import origin_of
+from .loading.auto import AutoModelForCausalLM
 from .quantize.config import METHOD
 
 __all__ = ["generate_dataset"]
@@ -21,7 +22,7 @@ class _Worker:
 
     def __call__(self, rows: Any) -> Any:
         prompts = rows[self._column].to_pylist()
-        tokenizer = self._model._lowbit_origin.tokenizer
+        tokenizer = origin_of(self._model).tokenizer
         results = generate_many(self._model, tokenizer, prompts, progress=False, **self._options)
         for name in ("text", "finish_reason"):
             values = [getattr(result, name) for result in results]

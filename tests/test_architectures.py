@@ -19,7 +19,7 @@ def test_converts_generates_saves_and_reloads(model_type):
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_moe"])
 def test_the_check_catches_fused_layers_that_do_nothing(monkeypatch, model_type):
-    monkeypatch.setattr(library._library(), "lowbit_run_layers", lambda *arguments: 0)
+    monkeypatch.setattr(library._library(), "lowbit_run", lambda *arguments: 0)
     assert outcome(model_type)[0] == "WRONG"
 
 

@@ -10,8 +10,9 @@ from tiny import FAMILIES, float_model, low_bit_model, random_ids
 import lowbit_llm
 from lowbit_llm.batching.job import Job, Listener, plan_reply
 from lowbit_llm.batching.scheduler import Scheduler
-from lowbit_llm.batching.together import SharedPass
-from lowbit_llm.kernels.layers import CHUNK_TOKENS, LayerStack
+from lowbit_llm.generation.runner import ProgramRunner
+from lowbit_llm.kernels.chunks import CHUNK_TOKENS
+from lowbit_llm.ops.native import NativeProgram
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 SHARED = "A long preamble that several prompts have in common. " * 3
@@ -38,16 +39,16 @@ def shared_passes(monkeypatch):
     """The number of replies in each shared pass. The scheduler outlives one that fails."""
     sizes, failures = [], []
 
-    def feed(self, pieces, real=SharedPass.feed):
+    def step(self, pieces, *others, real=ProgramRunner.step):
         try:
-            logits = real(self, pieces)
+            logits = real(self, pieces, *others)
         except Exception as error:
             failures.append(error)
             raise
-        sizes.append(len(pieces))
+        sizes.extend([len(pieces)] if len(pieces) > 1 else [])
         return logits
 
-    monkeypatch.setattr(SharedPass, "feed", feed)
+    monkeypatch.setattr(ProgramRunner, "step", step)
     yield sizes
     assert all(isinstance(error, Planted) for error in failures), failures[0]
 
@@ -112,7 +113,10 @@ def submit(scheduler, model, length, seed=0, **options):
 def finish(scheduler):
     while scheduler.running or scheduler.waiting:
         scheduler.step()
-        assert scheduler.used_tokens <= scheduler.pool.capacity + 64 * scheduler.running
+        assert (
+            scheduler.used_bytes
+            <= scheduler.pool.budget + scheduler.pool.bytes_for(64) * scheduler.running
+        )
 
 
 def test_a_small_budget_preempts_and_changes_nothing(model):
@@ -123,7 +127,7 @@ def test_a_small_budget_preempts_and_changes_nothing(model):
         finish(scheduler)
         replies.append([job.tokens for job in jobs])
     assert scheduler.preemptions > 0 and replies[0] == replies[1]
-    assert scheduler.pool.idle_tokens <= scheduler.pool.capacity == 512
+    assert scheduler.pool.idle_bytes <= scheduler.pool.budget and scheduler.token_limit == 512
 
 
 def test_a_long_prompt_does_not_stall_a_running_reply(model):
@@ -195,15 +199,15 @@ def test_a_failing_reply_harms_no_other(model, monkeypatch, caplog, where):
     def fail(*_, **__):
         raise Planted
 
-    def picky(stack, hidden, spans, *others, real=LayerStack.run, **options):
-        run = fail if any(span.tokens == 7 for span in spans) else real
-        return run(stack, hidden, spans, *others, **options)
+    def picky(program, spans, *others, real=NativeProgram.run, **options):
+        run = fail if any(span.end == 7 for span in spans) else real
+        return run(program, spans, *others, **options)
 
     scheduler = Scheduler(model, 8, None, 48)
     expected = submit(scheduler, model, 5)
     finish(scheduler)
     if where == "layers":
-        monkeypatch.setattr(LayerStack, "run", picky)
+        monkeypatch.setattr(NativeProgram, "run", picky)
     good = submit(scheduler, model, 5, lookahead=0)
     bad = submit(scheduler, model, 7, 1, logits_processor=[fail] * (where == "sampling"))
     finish(scheduler)

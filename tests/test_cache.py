@@ -7,7 +7,9 @@ from tiny import float_model, low_bit_model, random_ids, relative_error
 from transformers import Cache
 
 import lowbit_llm
-from lowbit_llm.kernels import attention, layers
+from lowbit_llm.kernels import attention
+from lowbit_llm.kernels.chunks import CHUNK_TOKENS
+from lowbit_llm.ops import native
 
 IDS = random_ids(2, 150)
 
@@ -23,7 +25,7 @@ def continuation(model, cache, start, ids=IDS):
 
 def test_growing_leaves_earlier_pages_in_place(model):
     cache = model(IDS[:, :70]).past_key_values
-    pages = cache.layers[0].store.rows[0].pages
+    pages = cache.layers[0].batch.rows[0].pools[0].pages
     before = [page.data_ptr() for page in pages]
     continuation(model, cache, 70)
     assert isinstance(cache, Cache) and cache.get_seq_length() == 150
@@ -99,7 +101,9 @@ def test_a_write_to_the_cache_takes_effect_and_spares_its_copies(edit):
 
 def test_int8_takes_about_half_and_stays_close():
     outputs = [low_bit_model(options={"kv_cache": kind})(IDS) for kind in ("float16", "int8")]
-    wide, narrow = (out.past_key_values.layers[0].store.rows[0].pages[0].nbytes for out in outputs)
+    wide, narrow = (
+        out.past_key_values.layers[0].batch.rows[0].pools[0].pages[0].nbytes for out in outputs
+    )
     assert wide == 2 * 2 * 2 * 64 * 64 * 2 and narrow / wide == 68 / 128
     assert 0 < relative_error(outputs[1].logits, outputs[0].logits) < 0.05
 
@@ -109,20 +113,23 @@ def test_a_cache_of_another_shape_is_refused(model):
         model(IDS, past_key_values=low_bit_model("mistral")(IDS).past_key_values)
 
 
-def test_an_interrupt_is_seen_between_layers_and_leaves_the_cache_as_it_was(model, monkeypatch):
-    ids = random_ids(1, 700)
-    cache, honest, calls = model(ids[:, :30]).past_key_values, layers.call, []
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_an_interrupt_is_seen_between_layers_and_leaves_the_cache_as_it_was(family, monkeypatch):
+    model, ids = low_bit_model(family), random_ids(1, 700)
+    cache, honest, calls = model(ids[:, :30]).past_key_values, native.call, []
 
-    def interrupted(name, first_layer, layer_count, batch):
-        calls.append((layer_count, batch.sequences[0].tokens))
+    def interrupted(name, first_op, count, step):
+        calls.append((count, step.sequences[0].tokens))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        honest(name, first_layer, layer_count, batch)
+        honest(name, first_op, count, step)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(layers, "call", interrupted)
+        patch.setattr(native, "call", interrupted)
         continuation(model, cache, 30, ids)
-    assert all(count == 1 and tokens <= layers.CHUNK_TOKENS for count, tokens in calls)
+    layers = [len(each.ops) for each in model.model.fusion_plan().segments.values()]
+    assert [count for count, _ in calls] == layers * 2
+    assert all(tokens <= CHUNK_TOKENS for _, tokens in calls)
     assert torch.equal(continuation(model, cache, 30, ids), model(ids).logits[:, 30:])
 
 

@@ -182,7 +182,7 @@ CACHE_DAMAGE = {
         lambda data: data.replace(b'boundary\\": false', b'boundary\\": true ')
     ),
     "token ids": with_tensors(lambda old: {"token_ids": old["token_ids"].flip(0)}),
-    "a short page": with_tensors(lambda old: {"0.page.0": old["0.page.0"][:9]}),
+    "a short page": with_tensors(lambda old: {"0.0": old["0.0"][:9]}),
     "another tensor": with_tensors(lambda _: {"state": torch.ones(1)}),
 }
 

@@ -13,7 +13,7 @@ import transformers
 from tiny import SMOL, low_bit_model, random_ids, relative_error
 
 import lowbit_llm
-from lowbit_llm.collector import collector_paused
+from lowbit_llm.loading.gc_pause import gc_paused
 from lowbit_llm.nn.packed_module import is_low_bit
 
 QUESTION = "What is the capital of France?"
@@ -132,7 +132,7 @@ def test_torch_compile_and_the_profiler(optimize):
     with torch.profiler.profile() as profile:
         expected = model(ids).logits
     names = {event.name for event in profile.events()}
-    assert "lowbit_llm::linear" in names and ("lowbit_llm::run_layers" in names) == optimize
+    assert "lowbit_llm::linear" in names and ("lowbit_llm::run" in names) == optimize
     compiled = torch.compile(model, backend="aot_eager", fullgraph=not optimize)
     assert relative_error(compiled(ids).logits, expected) < 1e-5
 
@@ -161,7 +161,7 @@ def test_the_collector_is_left_as_it_was_found(is_enabled, is_frozen):
     try:
         gc.enable() if is_enabled else gc.disable()
         gc.freeze() if is_frozen else gc.unfreeze()
-        with pytest.raises(ImportError), collector_paused():
+        with pytest.raises(ImportError), gc_paused():
             assert not gc.isenabled()
             raise ImportError
         assert gc.isenabled() == is_enabled

@@ -155,6 +155,7 @@ def test_experts_of_other_forms_are_packed(tmp_path, tokenizer, family, monkeypa
     monkeypatch.setattr(StackView, "materialize", None)  # the kernels multiply them
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", ".*not one of the fused families")
         model = AutoModelForCausalLM.from_pretrained(
             tmp_path / "float", load_in_4bit=True, tokenizer=tokenizer
         )

@@ -15,21 +15,28 @@ from tiny import (
     last_call_was_fused,
     logits_in_chunks,
     low_bit_model,
+    plant_in_ops,
     random_ids,
     relative_error,
+    with_other_pairs,
+    with_window_changed,
 )
 from transformers.cache_utils import DynamicCache
 
 import lowbit_llm
 from lowbit_llm.formats import reference
-from lowbit_llm.models import describe
 from lowbit_llm.nn.layers import LowBitLinear
+from lowbit_llm.ops.definitions import Attend, DeltaRule, WriteKV
 
 # Two independent roundings are sqrt(2) times the noise apart. Single positions scatter more.
 MEAN_LIMIT, POSITION_LIMIT = 1.5, 5.0
 
 
 class HalfPrecisionCache(DynamicCache):
+    @classmethod
+    def of(cls, model):
+        return cls(config=model.config)
+
     def update(self, keys, values, *args, **kwargs):
         return super().update(keys.half().float(), values.half().float(), *args, **kwargs)
 
@@ -40,7 +47,8 @@ class Trio:
     def __init__(self, family, **overrides):
         # All experts are chosen, since a near tie in a router is no rounding noise. The choice
         # itself is tested with the mixtures.
-        if experts := {"mixtral": 4, "qwen3_moe": 12}.get(family):
+        fields = FAMILIES[family]
+        if experts := fields.get("num_experts") or fields.get("num_local_experts"):
             overrides["num_experts_per_tok"] = experts
         self.ours = low_bit_model(family, **overrides)
         self.stock = lowbit_llm.dequantize(self.ours)
@@ -57,7 +65,9 @@ class Trio:
         ours = logits_in_chunks(self.ours, ids, sizes, mask)[real]
         assert all(last_call_was_fused(self.ours))
         stock = logits_in_chunks(self.stock, ids, sizes, mask)[real]
-        rounding = logits_in_chunks(self.rounding, ids, sizes, mask, HalfPrecisionCache())[real]
+        rounding = logits_in_chunks(
+            self.rounding, ids, sizes, mask, HalfPrecisionCache.of(self.stock)
+        )[real]
         assert relative_error(rounding, stock) < 0.05
         noise = (rounding - stock).norm(dim=-1)
         distances = torch.stack([(ours - other).norm(dim=-1) for other in (stock, rounding)])
@@ -153,23 +163,24 @@ def test_rope_scaling_across_the_original_length(kind, sizes):
 
 
 @pytest.mark.parametrize("family", ["llama", "glm"])
-def test_the_check_catches_a_swapped_rotary_layout(family):
+def test_the_check_catches_a_swapped_rotary_layout(monkeypatch, family):
+    plant_in_ops(monkeypatch, WriteKV, with_other_pairs)
     trio = Trio(family)
-    facts = trio.ours.model._lowbit_family
-    trio.ours.model._lowbit_family = dataclasses.replace(
-        facts, rotary_interleaved=not facts.rotary_interleaved
-    )
     assert trio.ratios(random_ids(1, 63), [43, 20])[0] > 5 * MEAN_LIMIT
 
 
 @pytest.mark.parametrize("family, shift", [("mistral", 1), ("mistral", -1), ("llama", 62)])
 def test_the_check_catches_a_mask_shifted_by_one(monkeypatch, family, shift):
-    honest = describe.describe_attention
-
-    def shifted(shape, layer, heads, scale, window, soft_cap):
-        # For Llama, a window of 62 hides one key from one query.
-        return honest(shape, layer, heads, scale, window + shift, soft_cap)
-
-    monkeypatch.setattr(describe, "describe_attention", shifted)
+    # For Llama, a window of 62 hides one key from one query.
+    plant_in_ops(monkeypatch, Attend, lambda op: with_window_changed(op, shift))
     ids = random_ids(16, 63)
     assert Trio(family).ratios(ids, [43, 20])[1] > POSITION_LIMIT
+
+
+def test_the_check_catches_a_delta_rule_with_its_gates_swapped(monkeypatch):
+    plant_in_ops(
+        monkeypatch,
+        DeltaRule,
+        lambda op: dataclasses.replace(op, beta=op.time_step, time_step=op.beta),
+    )
+    assert Trio("qwen3_5_text").ratios(random_ids(1, 63), [43, 20])[0] > 5 * MEAN_LIMIT

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,7 +55,6 @@ def model(request):
         {"eos_token_id": list(range(0, 256, 9)), "min_new_tokens": 3},
         {"stopping_criteria": [StopOnEven()]},
         {"logits_processor": [lambda ids, scores: scores + ids[:, -1:] % 7 * scores.roll(1, -1)]},
-        {"position_ids": torch.arange(30).expand(3, 30) + 100},
     ],
     ids=lambda options: ",".join(options),
 )
@@ -78,9 +78,31 @@ def test_results_equal_those_of_the_stock_loop(model, monkeypatch, options):
     with monkeypatch.context() as patch:
         patch.setattr(transformers.GenerationMixin, "_sample", None)
         *lean, lean_ends = run()
-    monkeypatch.setattr(generate.FusedStepper, "applies", lambda *_: False)
+    monkeypatch.setattr(generate, "_lean_loop", lambda *_: None)
     *stock, stock_ends = run()
     assert all(map(torch.equal, lean, stock)) and lean_ends == stock_ends
+
+
+@torch.no_grad()
+def test_positions_that_do_not_count_the_tokens_are_followed(model):
+    positions = 3 * torch.arange(30).expand(3, 30)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    [logits] = model.generate(IDS, position_ids=positions, **options).logits
+    assert torch.equal(logits, model(IDS, position_ids=positions).logits[:, -1])
+    assert not torch.equal(logits, model(IDS).logits[:, -1])
+
+
+def test_a_renamed_sampling_loop_costs_a_warning_and_not_the_import(monkeypatch):
+    model, stock = low_bit_model(), transformers.GenerationMixin
+    expected = model.generate(IDS[:1], max_new_tokens=5)
+    monkeypatch.setattr(stock, "_renamed", stock._sample, raising=False)
+    monkeypatch.delattr(stock, "_sample")
+    loops = transformers.generation.utils.GENERATION_MODES_MAPPING
+    monkeypatch.setitem(loops, transformers.generation.GenerationMode.GREEDY_SEARCH, "_renamed")
+    runpy.run_path(generate.__file__, run_name="lowbit_llm.generation.imported_again")
+    with pytest.warns(UserWarning, match="no GenerationMixin._sample, so generate runs"):
+        lowbit_llm.optimize_model(model, None)
+    assert torch.equal(model.generate(IDS[:1], max_new_tokens=5), expected)
 
 
 def test_cache_on_off_passed_and_speculative_agree(model):

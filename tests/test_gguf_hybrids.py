@@ -12,7 +12,8 @@ from lowbit_llm import AutoModelForCausalLM, cli, explain
 from lowbit_llm.checkpoints.gguf.container import GGUFFile
 from lowbit_llm.checkpoints.gguf.tokenizer import read_tokenizer
 from lowbit_llm.devices.operations import decode
-from lowbit_llm.predictor import predictor_of
+from lowbit_llm.generation.mtp import mtp_layer_of
+from lowbit_llm.generation.runtime import origin_of
 
 IDS = random_ids(1, 12)
 FAMILY = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next"}
@@ -156,7 +157,9 @@ def assert_same_values(model, stock):
             assert torch.equal(values, expected[name]), name
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*stay in float32.*out_proj")
+@pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:.*stay in float32.*out_proj", "ignore:.*out_proj is not low-bit"
+)
 @pytest.mark.parametrize("merged", [False, True])
 @pytest.mark.parametrize("architecture", FAMILY)
 def test_a_file_and_its_prediction_layer_load_packed(tmp_path, architecture, merged):
@@ -172,11 +175,12 @@ def test_a_file_and_its_prediction_layer_load_packed(tmp_path, architecture, mer
     }
     assert in_float <= {"conv1d", "gate", "shared_expert_gate", *["out_proj"] * merged}
     assert {weight.format for weight in explain(model).weights} <= {"q4_0", "float32"}
+    assert [layer.fused for layer in explain(model).layers] == [not merged, True]
     expected = stock(IDS).logits
     assert relative_error(lowbit_llm.dequantize(model)(IDS).logits, expected) < 1e-4
-    predictor = predictor_of(model)
-    assert_same_values(predictor.block, block)
-    assert all(map(torch.equal, (*predictor.norms, decode(predictor.projection)), joint))
+    mtp_layer = mtp_layer_of(model)
+    assert_same_values(mtp_layer.block, block)
+    assert all(map(torch.equal, (*mtp_layer.norms, decode(mtp_layer.projection)), joint))
 
 
 def test_reordered_inputs_are_multiplied_and_saved(tmp_path):
@@ -189,7 +193,7 @@ def test_reordered_inputs_are_multiplied_and_saved(tmp_path):
     model.save_low_bit(tmp_path / "saved")
     loaded = AutoModelForCausalLM.load_low_bit(tmp_path / "saved")
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
-    assert torch.equal(predictor_of(loaded).projection.data, predictor_of(model).projection.data)
+    assert torch.equal(mtp_layer_of(loaded).projection.data, mtp_layer_of(model).projection.data)
     assert cli.main(["generate", str(tmp_path / "a.gguf"), "Hi", "--max-new-tokens", "2"]) == 0
 
 
@@ -203,7 +207,7 @@ def test_qwen3_next_keeps_parts_of_different_types(tmp_path):
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
     for saved in (
         lowbit_llm.AutoTokenizer.from_pretrained(tmp_path / "saved"),
-        loaded._lowbit_origin.tokenizer,
+        origin_of(loaded).tokenizer,
     ):
         assert words(saved, "हिन्दी") == words(tokenizer, "हिन्दी")
 

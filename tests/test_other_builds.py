@@ -20,13 +20,14 @@ TESTS = Path(__file__).parent
 KERNEL_TESTS = [
     "test_kernels_matrix.py",
     "test_kernels_attention.py",
+    "test_ops.py::test_every_op_matches_its_twin",
     "test_same_bits.py::test_tiny_models",
     "test_same_bits.py::test_tiny_models_wide_enough_to_gate_a_prompt_group_by_group",
     "test_experts.py::test_the_kernel_matches_its_plain_twin_and_ignores_the_batch",
     "test_adapters.py::test_the_fused_adapter_matches_peft_and_ignores_chunks",
 ]
 # For pytest's -k. Emulation is slow, so it leaves out the widest matrices and all families but one.
-SANITIZED = "not tiny_models or gemma2 or glm4 or qwen3_moe"
+SANITIZED = "not tiny_models or gemma2 or glm4 or qwen3_next"
 EMULATED = "not 4304 and (not tiny_models or gemma2)"
 ARM = ("neon", "neon_dotprod", "neon_i8mm")
 SERVER_SOURCE = str(TESTS / "native/serve_calls.cpp")
@@ -197,4 +198,4 @@ def test_the_macos_library_builds():
     built = Path(
         build("macos", native_build.zig("aarch64-macos"), native_build.ARM_ISAS)
     ).read_bytes()
-    assert built.startswith(b"\xcf\xfa\xed\xfe") and b"_lowbit_run_layers" in built
+    assert built.startswith(b"\xcf\xfa\xed\xfe") and b"_lowbit_run" in built

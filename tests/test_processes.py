@@ -50,7 +50,7 @@ def test_a_cache_sent_through_torch_multiprocessing_serves_both_sides():
     cache = model(IDS[:, :70]).past_key_values
     received = pickle.loads(ForkingPickler.dumps(cache))
     gc.collect()
-    for block in recycling._kept:
+    for block in (each for blocks in recycling._kept.values() for each in blocks):
         block.fill_(-1)
     for each, ids in ((cache, IDS), (received, other)):
         logits = model(ids[:, 70:], past_key_values=each).logits

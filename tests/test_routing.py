@@ -1,5 +1,8 @@
 """Layers step back to their own forward when they must, for that call only, and say why."""
 
+import functools
+import warnings
+
 import pytest
 import torch
 from tiny import (
@@ -13,7 +16,7 @@ from tiny import (
 from transformers import StaticCache
 
 import lowbit_llm
-from lowbit_llm.models.call import as_padding_mask
+from lowbit_llm.models.padding import as_padding_mask
 
 IDS = random_ids(2, 20)
 # What rounding activations does to these models is about 0.02.
@@ -155,6 +158,43 @@ def test_edits_to_a_model_that_has_run_take_effect(model):
     for edit in edits:
         edit()
         assert relative_error(model(IDS).logits, lowbit_llm.dequantize(model)(IDS).logits) < NOISE
+
+
+@pytest.mark.parametrize(
+    "family, path, value",
+    [
+        ("llama", "layers.0.self_attn.scaling", 1.0),
+        ("llama", "layers.1.input_layernorm.variance_epsilon", 4.0),
+        ("mistral", "config.sliding_window", 5),
+        ("smollm3", "layers.0.self_attn.use_rope", False),
+        ("qwen3_moe", "layers.0.mlp.gate.norm_topk_prob", True),
+        ("qwen3_5_text", "layers.0.linear_attn.norm.variance_epsilon", 1.0),
+    ],
+)
+def test_an_edited_setting_takes_effect(family, path, value):
+    model, (*owners, name) = low_bit_model(family), path.split(".")
+    before = model(IDS).logits
+    setattr(functools.reduce(getattr, owners, model.model), name, value)
+    expected = lowbit_llm.dequantize(model)(IDS).logits
+    assert relative_error(model(IDS).logits, expected) < relative_error(before, expected) / 2
+    assert all(last_call_was_fused(model))
+
+
+def test_unfused_layers_are_reported_once_at_load(tmp_path, tokenizer):
+    float_model("olmo2").save_pretrained(tmp_path / "olmo2")
+    float_model().save_pretrained(tmp_path / "llama")
+    for name, options, count in [
+        ("olmo2", {}, 1),
+        ("olmo2", {"optimize_model": False}, 0),
+        ("llama", {"modules_to_not_convert": ["1.mlp"]}, 1),
+        ("llama", {}, 0),
+    ]:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            lowbit_llm.AutoModelForCausalLM.from_pretrained(
+                tmp_path / name, load_in_4bit=True, tokenizer=tokenizer, **options
+            )(IDS)
+        assert sum("are not fused" in str(each.message) for each in said) == count
 
 
 def test_a_static_cache_is_used_as_given(model):

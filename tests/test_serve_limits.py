@@ -15,8 +15,8 @@ import torch
 from tiny import byte_tokenizer, low_bit_model
 
 from lowbit_llm.batching.job import Job, Listener
-from lowbit_llm.batching.together import SharedPass
 from lowbit_llm.cli.serve import listen
+from lowbit_llm.generation.runner import ProgramRunner
 from lowbit_llm.serve import connections, grammar
 from lowbit_llm.serve.app import Settings, create_app
 from lowbit_llm.serve.planner import Planner
@@ -202,7 +202,12 @@ def test_nan_logits_fail_only_their_own_request(http, monkeypatch):
 def test_a_failing_shared_pass_shows_in_the_metrics(http, monkeypatch):
     assert http.post(CHAT, json=HELLO | {"n": 2}).status_code == 200
     assert "lowbit_shared_pass_failures 0.0" in http.get("/metrics").text
-    monkeypatch.setattr(SharedPass, "feed", None)
+    alone = ProgramRunner.step
+    monkeypatch.setattr(
+        ProgramRunner,
+        "step",
+        lambda self, pieces, *rest: alone(self, pieces * (len(pieces) == 1), *rest),
+    )
     assert http.post(COMPLETE, json={"prompt": "a", "n": 4, "max_tokens": 9}).status_code == 200
     assert "lowbit_shared_pass_failures 0.0" not in http.get("/metrics").text
 

@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
+from hybrids import save_with_mtp
 from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, MIXTURES, float_model, low_bit_model, random_ids
 
 import lowbit_llm
 from lowbit_llm.generation.draft_length import Acceptance, DraftPrice
 from lowbit_llm.generation.drafters import PromptLookup
-from lowbit_llm.predictor import predictor_of
+from lowbit_llm.generation.mtp import mtp_layer_of
 
 PROMPT = random_ids(1, 30).repeat(1, 2)
 SAMPLING = {"do_sample": True, "temperature": 0.4, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -128,8 +129,8 @@ def test_unfused_models_draft_only_when_asked(family):
     assert drafted.speculation.accepted > 10 and torch.equal(drafted.sequences, plain.sequences)
 
 
-def save_with_predictor(family, folder, tokenizer):
-    """Layers add little here, so a predictor that passes on the next token's embedding is good."""
+def save_glm_with_mtp(family, folder, tokenizer):
+    """Layers add little here, so an MTP layer that passes on the next token's embedding is good."""
     model = float_model(family, **MIXTURES[family])
     with torch.no_grad():
         model.model.embed_tokens.weight *= 300
@@ -151,12 +152,15 @@ def save_with_predictor(family, folder, tokenizer):
     return added
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
-def test_a_checkpoints_own_predictor_drafts_and_is_saved(family, tmp_path, tokenizer):
-    added = save_with_predictor(family, tmp_path / "float", tokenizer)
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_5_text", "qwen3_next"])
+def test_a_checkpoints_own_mtp_layer_drafts_and_is_saved(family, tmp_path, tokenizer):
+    if not family.startswith("qwen"):
+        added = save_glm_with_mtp(family, tmp_path / "float", tokenizer)
+    else:
+        added = save_with_mtp(family, tmp_path / "float", tokenizer)[0].layers[0].state_dict()
     model = lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path / "float", load_in_4bit=True)
     model.save_low_bit(tmp_path / "saved")
-    block = lowbit_llm.dequantize(predictor_of(model).block)
+    block = lowbit_llm.dequantize(mtp_layer_of(model).block)
     stored = block.layers[0].self_attn.o_proj.weight
     assert (stored - added["self_attn.o_proj.weight"]).norm() < 0.1 * stored.norm()
     plain = run(model, max_new_tokens=30)

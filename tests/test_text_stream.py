@@ -6,8 +6,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowbit_llm.chat.text_stream import TextStream
 from lowbit_llm.chatglm.tokenizers import ChatGLMTokenizer
+from lowbit_llm.replies.text_stream import TextStream
 
 PIECES = ["你好", "龘", "👩‍👩‍👧", " ", "  ", "\n", "word", " .", "'s", "é", "こんにちは", "🙏"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=40).map("".join)

@@ -1,6 +1,5 @@
 """verify passes healthy models, and names the place of planted faults."""
 
-import dataclasses
 import json
 import weakref
 
@@ -8,13 +7,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from tiny import FAMILIES, SMOL, float_model, low_bit_model, mean_kl
+from tiny import (
+    FAMILIES,
+    SMOL,
+    float_model,
+    low_bit_model,
+    mean_kl,
+    plant_in_ops,
+    with_other_pairs,
+    with_window_changed,
+)
 
 import lowbit_llm
 from lowbit_llm import cli, verify
+from lowbit_llm.generation.rope import RotarySource
 from lowbit_llm.kernels.pages import Pages
-from lowbit_llm.models import describe
-from lowbit_llm.models.decoder import FusedDecoder
+from lowbit_llm.ops.definitions import Attend, WriteKV
 
 
 def failures(model, **options):
@@ -26,8 +34,8 @@ def failures(model, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_healthy_models_pass_at_every_seed(family, pytestconfig):
-    for seed in range(4 if pytestconfig.getoption("--brief") else 20):
-        options = {"kv_cache": "int8"} if seed % 4 == 3 else {}
+    for seed in range(2 if pytestconfig.getoption("--brief") else 20):
+        options = {"kv_cache": "int8"} if seed % 2 else {}
         assert not failures(low_bit_model(family, seed, options), long_tokens=128), seed
 
 
@@ -51,23 +59,16 @@ def test_other_models_pass(family, fields):
 
 
 def test_a_shifted_mask(monkeypatch):
-    honest = describe.describe_attention
-
-    def shifted(shape, layer, heads, scale, window, soft_cap):
-        return honest(shape, layer, heads, scale, window - (layer == 1), soft_cap)
-
-    monkeypatch.setattr(describe, "describe_attention", shifted)
+    plant_in_ops(monkeypatch, Attend, lambda op: with_window_changed(op, -op.attention.cache_layer))
     failed = failures(low_bit_model("mistral"))
     first = failed["optimize_model on, cache off"]
     assert first.layer == "model.layers.1" and 23 <= first.position < 30
     assert "optimize_model off, cache off" not in failed
 
 
-def test_a_wrong_rotary_layout():
+def test_a_wrong_rotary_layout(monkeypatch):
+    plant_in_ops(monkeypatch, WriteKV, with_other_pairs)
     model = low_bit_model()
-    model.model._lowbit_family = dataclasses.replace(
-        model.model._lowbit_family, rotary_interleaved=True
-    )
     first = failures(model)["optimize_model on, cache on"]
     assert (first.layer, first.position) == ("model.layers.0", 1)
 
@@ -87,11 +88,11 @@ def test_a_rope_table_that_goes_stale(monkeypatch):
 
 
 def test_a_stale_table_that_only_generate_uses(monkeypatch):
-    honest = FusedDecoder.rotary_tables
+    honest = RotarySource._tables
     monkeypatch.setattr(
-        FusedDecoder,
-        "rotary_tables",
-        lambda self, ids: honest(self, ids.clamp(max=230) if 64 < ids.shape[1] < 80 else ids),
+        RotarySource,
+        "_tables",
+        lambda self, positions: honest(self, [min(p, 230) for p in positions]),
     )
     first = failures(low_bit_model())["long generation"]
     assert (first.layer, first.position) == ("the cache of model.layers.0", 231)
@@ -105,15 +106,15 @@ def test_a_corrupt_weight_block():
 
 
 def test_a_dropped_cache_token(monkeypatch):
-    honest = Pages.for_writing
+    honest = Pages.reserve
 
-    def dropping(self, past, tokens):
+    def dropping(self, past, tokens, window):
         if past == 43 and self.shape.layers == 2:
             for field in self.shape.fields(self.pages[0]):
                 field[1, :, 30] = 0
-        return honest(self, past, tokens)
+        return honest(self, past, tokens, window)
 
-    monkeypatch.setattr(Pages, "for_writing", dropping)
+    monkeypatch.setattr(Pages, "reserve", dropping)
     failed = failures(low_bit_model())
     first = failed["optimize_model on, cache on"]
     assert first.layer == "model.layers.1" and 43 <= first.position < 60

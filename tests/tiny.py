@@ -1,12 +1,17 @@
 """Small random models of every family, and other helpers that tests share."""
 
+import copy
+import dataclasses
 import functools
+import os
+import warnings
 
 import tokenizers
 import torch
 import transformers
 
 import lowbit_llm
+from lowbit_llm.models import plan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 264
@@ -16,6 +21,20 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>a:{% if enable_thinking %}?{% endif %}{% endif %}"
 )
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 36,
+    "shared_expert_intermediate_size": 72,
+}
 
 # Between them: grouped and single heads, head sizes 64 to 256, biases, windows and soft caps.
 FAMILIES = {
@@ -37,6 +56,9 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
     "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 36},
     "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 48},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": {**HYBRID, **_SHARED_EXPERT, "linear_num_key_heads": 4},
+    "qwen3_next": {**HYBRID, **_SHARED_EXPERT, "layer_types": HYBRID["layer_types"][::-1]},
 }
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 2}
@@ -94,12 +116,31 @@ def float_model(model_type="llama", seed=0, **overrides):
                 parameter.normal_(std=1.3 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        for name, parameter in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):  # from a memory of 100 tokens to one of 1
+                parameter.copy_(torch.linspace(-5, -0.5, len(parameter)))
+        if model_type in ("qwen3_5_moe_text", "qwen3_next"):
+            # Their gates amplify rounding, which a louder embedding brings down to the others'.
+            model.model.embed_tokens.weight *= 8
     return model
 
 
+_converted = {}
+
+
 def low_bit_model(model_type="llama", seed=0, options=None, **overrides):
-    model = float_model(model_type, seed, **overrides)
-    return lowbit_llm.optimize_model(model, tokenizer=byte_tokenizer(), **options or {})
+    """Each is converted once. Every caller gets its own copy, and the conversion's warnings."""
+    key = repr((model_type, seed, options, overrides, os.environ.get("LOWBIT_BACKEND")))
+    if key not in _converted:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model = float_model(model_type, seed, **overrides)
+            model = lowbit_llm.optimize_model(model, tokenizer=byte_tokenizer(), **options or {})
+        _converted[key] = model, said
+    model, said = _converted[key]
+    for each in said:
+        warnings.warn(each.message, stacklevel=2)
+    return copy.deepcopy(model)
 
 
 @functools.cache
@@ -140,6 +181,25 @@ def relative_error(actual, expected):
 def mean_kl(expected, actual):
     expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
     return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def plant_in_ops(monkeypatch, kind, change):
+    """From now on, layers are fused with `change(op)` in place of each op of this kind."""
+
+    def faulty(layer_ops, honest=plan.Segment):
+        return honest([change(op) if isinstance(op, kind) else op for op in layer_ops])
+
+    monkeypatch.setattr(plan, "Segment", faulty)
+
+
+def with_other_pairs(op):
+    return dataclasses.replace(op, rotary_interleaved=not op.rotary_interleaved)
+
+
+def with_window_changed(op, by):
+    store = op.attention.store
+    store = store._replace(spec=dataclasses.replace(store.spec, window=store.spec.window + by))
+    return dataclasses.replace(op, attention=dataclasses.replace(op.attention, store=store))
 
 
 def last_call_was_fused(model):

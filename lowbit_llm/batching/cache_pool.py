@@ -1,59 +1,54 @@
 """The memory of all caches: those in use, and finished ones whose prefixes may come again."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
+from functools import lru_cache
 
-import torch
-
-from ..chat.fingerprint import fingerprint
-from ..chat.prefix_cache import ChatCache, cache_for_prompt
-from ..chat.token_stream import RecordingStepper
 from ..generation.drafters import common_length
+from ..generation.loop import read_prompts
+from ..generation.runner import runner_for
+from ..generation.runtime import LanguageModel
+from ..generation.stream import Stream
 from ..kernels.structs import PAGE_TOKENS
-from ..nn.cache import PagedLayer
+from ..nn.stock_state import StockState
 from ..quantize.memory_check import available_bytes
+from ..replies.fingerprint import fingerprint
+from ..replies.prefix_cache import ChatCache, cache_for_prompt
 
 _MOST_IDLE = 64
 
 
-def in_pages(tokens: int) -> int:
-    return tokens + -tokens % PAGE_TOKENS
-
-
-def _tensor_bytes(value: Any) -> int:
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_tensor_bytes, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, torch.Tensor) else 0
-
-
-def _token_bytes(model: Any, cache: ChatCache) -> int:
-    """Other layers than pages show their size only when they hold something."""
-    if not all(isinstance(layer, PagedLayer) for layer in cache.layers):
-        RecordingStepper(model, cache).feed(torch.zeros(1, PAGE_TOKENS, dtype=torch.long))
-    total = sum(
-        layer.store.shape.nbytes * (layer.index == 0)
-        if isinstance(layer, PagedLayer)
-        else _tensor_bytes(vars(layer))
-        for layer in cache.layers
-    )
-    return max(1, total // PAGE_TOKENS)
-
-
 class CachePool:
-    """Counts in tokens. Shared pages are counted for each cache, to be on the safe side."""
+    """Memory that caches share is counted for each of them, to be on the safe side."""
 
-    def __init__(self, model: Any, budget: int | None) -> None:
+    def __init__(self, model: LanguageModel, budget: int | None) -> None:
         self._model, self._identity = model, fingerprint(model)
-        self.token_bytes = _token_bytes(model, self.new_cache())
-        budget = available_bytes() // 4 if budget is None else budget
-        self.capacity = budget // self.token_bytes // PAGE_TOKENS * PAGE_TOKENS
-        if not self.capacity:
+        sample = self.new_cache()
+        if isinstance(sample.state, StockState):
+            runner = runner_for(model, sample)
+            read_prompts(runner, [Stream(runner, sample, sample.state, [0] * PAGE_TOKENS)])
+        self._bytes_for_pages = lru_cache(1024)(
+            lambda pages: sample.state.nbytes(pages * PAGE_TOKENS)
+        )
+        self.budget = available_bytes() // 4 if budget is None else budget
+        if self.bytes_for(1) > self.budget:
             raise ValueError(
-                f"A cache budget of {budget} bytes is too small for this model. Give at least "
-                f"{self.token_bytes * PAGE_TOKENS}, which holds {PAGE_TOKENS} tokens."
+                f"A cache budget of {self.budget} bytes is too small for this model. Give at least "
+                f"{self.bytes_for(1)}, which holds {PAGE_TOKENS} tokens."
             )
         self._idle: list[ChatCache] = []  # the least recently used first
-        self.idle_tokens = 0
+        self.idle_bytes = 0
+
+    def bytes_for(self, tokens: int) -> int:
+        """Of a cache with so many tokens and no snapshots."""
+        return self._bytes_for_pages(-(-tokens // PAGE_TOKENS))
+
+    def longest_text(self, most: int) -> int:
+        """That fits the budget by itself."""
+        return bisect_right(range(1, most + 1), self.budget, key=self.bytes_for)
+
+    def _bytes_of(self, idle: ChatCache) -> int:
+        return self.bytes_for(len(idle.token_ids)) + idle.state.snapshot_bytes()
 
     def new_cache(self) -> ChatCache:
         return ChatCache(self._model, self._identity)
@@ -62,13 +57,17 @@ class CachePool:
         """Forgets every prefix if the model has changed, and says so. No cache may be in use."""
         before, self._identity = self._identity, fingerprint(self._model)
         if self._identity != before:
-            self._idle, self.idle_tokens = [], 0
+            self._idle, self.idle_bytes = [], 0
         return self._identity != before
 
     def cache_for(self, tokens: list[int], in_use: Iterable[ChatCache]) -> ChatCache:
-        """A cache with the longest prefix of `tokens` that any other has."""
-        caches = [*in_use, *self._idle]
-        best = max(caches, key=lambda cache: common_length(cache.token_ids, tokens), default=None)
+        """A cache with the longest prefix of `tokens` that any other can go back to."""
+
+        def usefulness(other: ChatCache) -> tuple[int, int]:
+            matched = common_length(other.token_ids, tokens[:-1])
+            return other.state.reachable(matched), matched
+
+        best = max([*in_use, *self._idle], key=usefulness, default=None)
         if any(cache is best for cache in self._idle):
             self._idle.sort(key=lambda cache: cache is best)
         return cache_for_prompt(self._model, tokens, best, self._identity)
@@ -77,8 +76,8 @@ class CachePool:
         held = cache.token_ids
         others = [old for old in self._idle if old.token_ids != held[: len(old.token_ids)]]
         self._idle = [*others, cache][-_MOST_IDLE:]
-        self.idle_tokens = sum(in_pages(len(each.token_ids)) for each in self._idle)
+        self.idle_bytes = sum(map(self._bytes_of, self._idle))
 
-    def leave_room(self, tokens: int) -> None:
-        while self._idle and self.idle_tokens + tokens > self.capacity:
-            self.idle_tokens -= in_pages(len(self._idle.pop(0).token_ids))
+    def leave_room(self, nbytes: int) -> None:
+        while self._idle and self.idle_bytes + nbytes > self.budget:
+            self.idle_bytes -= self._bytes_of(self._idle.pop(0))

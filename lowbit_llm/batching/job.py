@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..chat.options import Decoding, WindowFullError, prepare_decoding
-from ..chat.text_stream import TextStream
-from ..chat.token_stream import PrefillProgress
+from ..generation.runtime import LanguageModel
 from ..generation.speculation import SpeculationStats
+from ..replies.options import Decoding, WindowFullError, prepare_decoding
+from ..replies.text_stream import TextStream
+from ..replies.token_stream import PrefillProgress
 
 
 @dataclass
@@ -43,7 +44,7 @@ def decode_continuation(tokenizer: Any) -> Callable[[list[int]], str]:
     return lambda ids: str(decode(before + ids))[length:]
 
 
-def check_prompt(model: Any, prompt: list[int], limit: int) -> None:
+def check_prompt(model: LanguageModel, prompt: list[int], limit: int) -> None:
     """`limit` counts prompt and reply."""
     if not prompt:
         raise ValueError("The prompt is empty. Give some text.")
@@ -60,7 +61,11 @@ def check_prompt(model: Any, prompt: list[int], limit: int) -> None:
 
 
 def plan_reply(
-    model: Any, prompt: list[int], options: dict[str, Any], stop_ids: list[int], limit: int
+    model: LanguageModel,
+    prompt: list[int],
+    options: dict[str, Any],
+    stop_ids: list[int],
+    limit: int,
 ) -> Decoding:
     """Checks a request. `options` are those of `generate`; `limit` counts prompt and reply."""
     check_prompt(model, prompt, limit)

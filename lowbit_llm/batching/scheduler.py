@@ -4,23 +4,19 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import closing, contextmanager
 
 import torch
 
-from ..chat.options import token_limit
-from ..chat.prefix_cache import ChatCache
-from ..chat.token_stream import PrefillProgress, RecordingStepper, start_speculator
 from ..generation.draft_length import DraftPrice
-from ..generation.speculation import Speculator
-from ..generation.steppers import FusedStepper, OnHidden, rope_boundary
-from ..kernels.layers import CHUNK_TOKENS
-from ..nn.cache import holds_every_token
-from .cache_pool import CachePool, in_pages
+from ..generation.runner import Output, Piece, runner_for
+from ..generation.runtime import LanguageModel
+from ..generation.stream import Stream, feed, prompt_pieces
+from ..kernels.structs import PAGE_TOKENS
+from ..replies.options import token_limit
+from ..replies.token_stream import PrefillProgress, start_stream
+from .cache_pool import CachePool
 from .job import Job
-from .together import Piece, SharedPass
 
 logger = logging.getLogger("lowbit_llm.batching")
 
@@ -28,28 +24,9 @@ logger = logging.getLogger("lowbit_llm.batching")
 _PREFIX_WORTH_WAITING = 16
 
 
-@dataclass(eq=False)
-class _Stream:
-    job: Job
-    cache: ChatCache
-    speculator: Speculator | None
-    stepper: RecordingStepper | None = None  # for the steps in which it shares no pass
-
-    @property
-    def on_hidden(self) -> OnHidden | None:
-        return self.speculator.on_hidden if self.speculator else None
-
-    @property
-    def unread(self) -> int:
-        return len(self.job.tokens) - len(self.cache.token_ids)
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.unread == 1 and bool(self.job.completion.token_ids)
-
-    def will_cache_prefix_of(self, tokens: list[int]) -> bool:
-        end = len(self.cache.token_ids) + _PREFIX_WORTH_WAITING
-        return self.unread >= _PREFIX_WORTH_WAITING and self.job.tokens[:end] == tokens[:end]
+def _will_cache_prefix_of(stream: Stream, tokens: list[int]) -> bool:
+    end = len(stream.state.tokens) + _PREFIX_WORTH_WAITING
+    return stream.unread >= _PREFIX_WORTH_WAITING and stream.tokens[:end] == tokens[:end]
 
 
 @contextmanager
@@ -68,7 +45,7 @@ class Scheduler:
 
     @torch.no_grad()
     def __init__(
-        self, model: Any, max_streams: int, cache_budget: int | None, prefill_tokens: int
+        self, model: LanguageModel, max_streams: int, cache_budget: int | None, prefill_tokens: int
     ) -> None:
         """`prefill_tokens` of prompts are read per step while replies are waiting for tokens."""
         if model.config.is_encoder_decoder:
@@ -77,22 +54,18 @@ class Scheduler:
             raise ValueError(f"max_streams must be 1 or more, not {max_streams!r}.")
         self._model, self._max_streams, self._prefill_tokens = model, max_streams, prefill_tokens
         self.pool = CachePool(model, cache_budget)
-        self._shared_pass = self._new_shared_pass()
-        self._boundary, keeps_changing = rope_boundary(model.config)
+        self._runner = runner_for(model, self.pool.new_cache())
+        self._boundary, keeps_changing = self._runner.rope_boundary
         # Past its boundary, a dynamic rotary embedding remembers the longest text of any request.
-        window = self._boundary if keeps_changing else token_limit(model, {})
-        self.token_limit = int(min(window, self.pool.capacity))
+        window = int(self._boundary) if keeps_changing else token_limit(model, {})
+        self.token_limit = self.pool.longest_text(window)
         self._price = DraftPrice()
         self._submitted: deque[Job] = deque()
         self._waiting: deque[Job] = deque()
-        self._running: list[_Stream] = []  # the oldest first
+        self._running: dict[Stream, Job] = {}  # the oldest first
         self._overtakes = 0  # of the job that has waited longest for memory
         self._is_oldest_turn = False
-        self.preemptions = self.shared_pass_failures = 0
-
-    def _new_shared_pass(self) -> SharedPass | None:
-        is_fused = FusedStepper.applies(self._model, self.pool.new_cache())
-        return SharedPass(self._model) if is_fused else None
+        self.preemptions = self.shared_pass_failures = self.used_bytes = 0
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -105,56 +78,67 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._submitted) + len(self._waiting)
 
-    @property
-    def used_tokens(self) -> int:
-        return sum(in_pages(len(stream.job.tokens)) for stream in list(self._running))
+    def _bytes_in_use(self, more_tokens: int = 0) -> int:
+        return sum(
+            self.pool.bytes_for(len(stream.tokens) + more_tokens) + stream.state.snapshot_bytes()
+            for stream in self._running
+        )
 
     @torch.no_grad()
     def step(self) -> None:
         self._update_queues()
         if self._waiting and not self._running and self.pool.follow_model():
-            self._shared_pass = self._new_shared_pass()
+            self._runner = runner_for(self._model, self.pool.new_cache())
         self._admit()
+        for stream in self._running:
+            stream.cross_rope_boundary()
         decoding = [stream for stream in self._running if stream.is_decoding]
-        pieces = self._read_prompts(self._prefill_tokens if decoding else CHUNK_TOKENS)
+        pieces = self._read_prompts(self._prefill_tokens if decoding else self._runner.chunk_tokens)
         only_decodes, start = not pieces, time.perf_counter()
-        price = self._price.of(len(decoding)) if only_decodes else float("inf")
-        room = self.pool.capacity - self.used_tokens
+        # A draft needs at most one more page.
+        may_draft = only_decodes and self._bytes_in_use(PAGE_TOKENS) <= self.pool.budget
+        price = self._price.of(len(decoding)) if may_draft else float("inf")
         for stream in decoding:
-            with _failing_alone(stream.job):
-                tokens, speculator = stream.job.tokens, stream.speculator
-                # A draft needs at most one more page.
-                offer = price if room >= in_pages(1) * len(decoding) else float("inf")
-                draft = speculator.propose(tokens, offer) if speculator else []
-                pieces[stream] = Piece(stream.cache, [tokens[-1], *draft], 1 + len(draft))
-        self.pool.leave_room(self.used_tokens)
-        logits = self._feed(pieces)
+            with _failing_alone(self._running[stream]):
+                pieces[stream] = stream.decode_piece(price)
+        self.pool.leave_room(self._bytes_in_use())
+        outputs = self._feed(pieces)
         if only_decodes and pieces:
-            drafted = sum(piece.keep - 1 for piece in pieces.values())
+            drafted = sum(piece.tentative for piece in pieces.values())
             self._price.record(len(decoding), drafted, time.perf_counter() - start)
-        for stream, rows in logits.items():
-            with _failing_alone(stream.job):
-                self._take(stream, pieces[stream], rows)
+        for stream, output in outputs.items():
+            with _failing_alone(self._running[stream]):
+                self._take(stream, pieces[stream], output)
         self._retire()
+        self.used_bytes = self._bytes_in_use()
 
     def _update_queues(self) -> None:
         while self._submitted:
             self._waiting.append(self._submitted.popleft())
-        for job in (*self._waiting, *(stream.job for stream in self._running)):
+        for job in (*self._waiting, *self._running.values()):
             if job.is_cancelled:
                 job.end("cancelled")
         self._waiting = deque(job for job in self._waiting if not job.has_ended)
         self._retire()
-        while self.used_tokens > self.pool.capacity:
+        self._make_room()
+        while self._bytes_in_use() > self.pool.budget:
             # Its tokens are read again when there is room, which gives the same bits.
-            self._waiting.appendleft(self._running.pop().job)
+            self._waiting.appendleft(self._running.popitem()[1])
             self.preemptions += 1
 
+    def _make_room(self) -> None:
+        """Snapshots only save time later, so they give way before any reply does."""
+        for stream in reversed(self._running):
+            if self._bytes_in_use() <= self.pool.budget:
+                return
+            stream.state.drop_snapshots()
+
     def _retire(self) -> None:
-        for stream in self._running:
-            if stream.job.has_ended and stream.job.error is None and stream.cache.token_ids:
-                self.pool.keep(stream.cache)
-        self._running = [stream for stream in self._running if not stream.job.has_ended]
+        for stream, job in list(self._running.items()):
+            if job.has_ended:
+                del self._running[stream]
+                if job.error is None and stream.state.tokens:
+                    self.pool.keep(stream.cache)
 
     def _admit(self) -> None:
         """In order of arrival, but past jobs that wait for a prefix or for memory."""
@@ -164,75 +148,58 @@ class Scheduler:
                 return
             if is_overtaking and self._overtakes >= self._max_streams:
                 return  # or a flow of short prompts would keep a long one out for good
-            if any(stream.will_cache_prefix_of(job.tokens) for stream in self._running):
+            if any(_will_cache_prefix_of(stream, job.tokens) for stream in self._running):
                 continue
             # With room to grow, or the newcomer would soon be put back.
-            wanted = in_pages(len(job.tokens)) + in_pages(1) * len(self._running)
-            if self.used_tokens + wanted > self.pool.capacity:
+            texts = [len(job.tokens), *(len(each.tokens) + PAGE_TOKENS for each in self._running)]
+            if sum(map(self.pool.bytes_for, texts)) > self.pool.budget:
                 is_overtaking = True
                 continue
             self._overtakes = self._overtakes + 1 if is_overtaking else 0
             self._waiting.remove(job)
             with _failing_alone(job):
-                self._running.append(self._start(job))
+                self._start(job)
+            self._make_room()
 
-    def _start(self, job: Job) -> _Stream:
+    def _start(self, job: Job) -> None:
         cache = self.pool.cache_for(job.tokens, (stream.cache for stream in self._running))
-        speculator = start_speculator(self._model, cache, job.decoding)
-        stream, completion = _Stream(job, cache, speculator), job.completion
-        if speculator is not None:
-            speculator.stats = completion.speculation
+        stream = start_stream(self._model, self._runner, job.tokens, cache, job.decoding)
+        self._running[stream], completion = job, job.completion
+        if stream.speculator is not None:
+            stream.speculator.stats = completion.speculation
         if not completion.token_ids:
             completion.cached_tokens = cache.reused_tokens
             self._report(stream)
-        return stream
 
-    def _report(self, stream: _Stream) -> None:
-        total, cached = stream.job.completion.prompt_tokens, stream.job.completion.cached_tokens
-        progress = PrefillProgress(total, cached, total - cached - stream.unread)
-        stream.job.listener.on_progress(stream.job, progress)
+    def _report(self, stream: Stream) -> None:
+        job = self._running[stream]
+        total, cached = job.completion.prompt_tokens, job.completion.cached_tokens
+        job.listener.on_progress(
+            job, PrefillProgress(total, cached, total - cached - stream.unread)
+        )
 
-    def _read_prompts(self, budget: int) -> dict[_Stream, Piece]:
+    def _read_prompts(self, budget: int) -> dict[Stream, Piece]:
         """The oldest and the shortest go first in turn, so that neither waits for the other."""
-        pieces: dict[_Stream, Piece] = {}
         reading = [stream for stream in self._running if not stream.is_decoding]
         if not self._is_oldest_turn:
             reading.sort(key=lambda stream: stream.unread)
         self._is_oldest_turn = len(reading) > 1 and not self._is_oldest_turn
-        for stream in reading:
-            # Unfused layers round by the chunk, which therefore must not depend on the load.
-            count = budget if self._shared_pass else CHUNK_TOKENS
-            if len(stream.job.tokens) > self._boundary or not holds_every_token(stream.cache):
-                count = stream.unread
-            start = len(stream.cache.token_ids)
-            tokens = stream.job.tokens[start : start + count]
-            pieces[stream] = Piece(stream.cache, tokens, int(count >= stream.unread))
-            if (budget := budget - len(tokens)) <= 0:
-                break
-        return pieces
+        return prompt_pieces(reading, budget)
 
-    def _can_share(self, stream: _Stream) -> bool:
-        return stream.on_hidden is None and len(stream.job.tokens) <= self._boundary
-
-    def _feed(self, pieces: dict[_Stream, Piece]) -> dict[_Stream, torch.Tensor]:
-        shared = {stream: piece for stream, piece in pieces.items() if self._can_share(stream)}
-        logits: dict[_Stream, torch.Tensor] = {}
-        if self._shared_pass is not None and len(shared) > 1:
+    def _feed(self, pieces: dict[Stream, Piece]) -> dict[Stream, Output]:
+        shared = {s: piece for s, piece in pieces.items() if piece.text_length <= self._boundary}
+        outputs: dict[Stream, Output] = {}
+        if self._runner.is_fused and len(shared) > 1:
             try:
-                together = self._shared_pass.feed(list(shared.values()))
-                logits.update(zip(shared, together, strict=True))
+                outputs = feed(self._runner, shared)
             except Exception:
                 # Each runs by itself, below, and only the culprit fails again.
                 self._note_shared_pass_failure()
         for stream, piece in pieces.items():
-            if stream in logits:
-                continue
-            with _failing_alone(stream.job):
-                if stream.stepper is None:
-                    stream.stepper = RecordingStepper(self._model, stream.cache, stream.on_hidden)
-                ids = torch.tensor([piece.tokens])
-                logits[stream] = stream.stepper.feed(ids, keep=max(1, piece.keep))
-        return logits
+            if stream not in outputs:
+                with _failing_alone(self._running[stream]):
+                    outputs |= feed(self._runner, {stream: piece})
+        return outputs
 
     def _note_shared_pass_failure(self) -> None:
         self.shared_pass_failures += 1
@@ -241,19 +208,12 @@ class Scheduler:
             message = "A pass over several replies failed (failure %d). They ran one by one."
             logger.warning(message, self.shared_pass_failures, exc_info=True)
 
-    def _take(self, stream: _Stream, piece: Piece, logits: torch.Tensor) -> None:
-        job = stream.job
+    def _take(self, stream: Stream, piece: Piece, output: Output) -> None:
+        job = self._running[stream]
         if not job.completion.token_ids:
             self._report(stream)
-        if not piece.keep:
-            return
-        draft = deque(piece.tokens[len(piece.tokens) - piece.keep + 1 :])
-        for row in logits.split(1):
-            token = job.choose(row)
-            if job.has_ended or not draft or token != draft[0]:
-                break
-            draft.popleft()
-            assert stream.speculator is not None
-            stream.speculator.accept()
-        if draft:
-            stream.cache.crop(-len(draft))
+        with closing(stream.verify(piece, output)) as verified:
+            for logits in verified:
+                job.choose(logits)
+                if job.has_ended:
+                    return

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from ..replies.options import split_options, token_limit, with_defaults
+from ..replies.prefix_cache import ChatCache
+from ..replies.text_stream import shared_length
+from ..replies.token_stream import PrefillProgress
 from .dialect import dialect_of
 from .history import Message, new_message, to_messages, with_plain_text
 from .notebook import NotebookView, ShownText, Stopped, in_notebook
-from .options import split_options, token_limit, with_defaults
-from .prefix_cache import ChatCache
 from .storage import load_chat, save_chat
-from .text_stream import shared_length
-from .token_stream import PrefillProgress
 from .turn import Reply, Turn, TurnStats
 
 

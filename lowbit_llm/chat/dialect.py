@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..generation.runtime import LanguageModel
 from .history import Message, is_empty, require_text
 from .template import Template
 
@@ -127,5 +128,5 @@ class Dialect:
         return text, [{"role": "assistant", "content": text}]
 
 
-def dialect_of(model: Any, tokenizer: Any) -> Dialect:
+def dialect_of(model: LanguageModel, tokenizer: Any) -> Dialect:
     return getattr(model, "chat_dialect", Dialect)(tokenizer)  # type: ignore[no-any-return]

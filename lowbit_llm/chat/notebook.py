@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .token_stream import PrefillProgress
+from ..replies.token_stream import PrefillProgress
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 # An update renders the whole reply, so a long one waits this many times as long as that took.

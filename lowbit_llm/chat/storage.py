@@ -1,5 +1,6 @@
 """A chat on disk: one safetensors file. docs/formats.md describes it."""
 
+import copy
 import json
 import os
 import re
@@ -12,21 +13,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..kernels.pages import Pages, PageShape
-from ..kernels.structs import PAGE_TOKENS
-from ..nn.cache import PagedLayer, PagedOnFirstUse, holds_every_token
-from ..nn.kv_store import KVStore
-from .fingerprint import Fingerprint, checksums, digest, fingerprint
+from ..generation.runtime import LanguageModel
+from ..nn.batch_view import BatchView
+from ..nn.cache import PagedLayer, PagedOnFirstUse
+from ..nn.stock_state import StockState, holds_nothing
+from ..replies.fingerprint import Fingerprint, checksums, digest, fingerprint
+from ..replies.prefix_cache import ChatCache, check_same_model
+from ..state.stored import Tensors, restore_state, store_state
 from .history import to_messages
-from .prefix_cache import ChatCache, check_same_model
 
 VERSION = 2
 _KEY = "lowbit_llm.chat"
 _STATE = ("history", "options", "when_full")
 _LONGEST_HEADER = 100_000_000  # safetensors' limit
 _DAMAGE = SafetensorError, AttributeError, KeyError, TypeError, ValueError, RecursionError
-
-Tensors = dict[str, torch.Tensor]
 
 
 def _record_checksum(record: dict[str, Any]) -> str:
@@ -43,41 +43,37 @@ def _cache_checksum(layout: dict[str, Any], tensors: Tensors) -> str:
 def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
     """Its layout, which is JSON, and its tensors. `_restored_cache` is the inverse."""
     tokens = len(cache.token_ids)
-    tensors, shapes = {"token_ids": torch.tensor(cache.token_ids)}, {}
+    tensors, states = {"token_ids": torch.tensor(cache.token_ids)}, {}
     for index, layer in enumerate(cache.layers):
-        if not isinstance(layer, PagedLayer):
+        if isinstance(layer, BatchView):
+            if layer.index == 0:
+                row = copy.deepcopy(layer.batch.rows[0])
+                row.rewind(tokens)  # an interrupted step may have gone further
+                states[str(index)] = store_state(row, str(index), tensors)
+        elif not holds_nothing(layer):
             tensors[f"{index}.keys"] = layer.keys[:, :, :tokens].contiguous()
             tensors[f"{index}.values"] = layer.values[:, :, :tokens].contiguous()
-        elif layer.index == 0:
-            shape = shapes[str(index)] = layer.store.shape
-            pages = layer.store.rows[0].pages[: -(-tokens // PAGE_TOKENS)]
-            # The rest of the last page may still hold a turn that was undone.
-            pages[-1] = pages[-1].clone()
-            for field in shape.fields(pages[-1]):
-                field[:, :, (tokens - 1) % PAGE_TOKENS + 1 :] = 0
-            tensors |= {f"{index}.page.{number}": page for number, page in enumerate(pages)}
-    return {"page_shapes": shapes, "past_rope_boundary": cache.past_rope_boundary}, tensors
+    return {"states": states, "past_rope_boundary": cache.state.is_past_rope_boundary}, tensors
 
 
 def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) -> ChatCache:
-    token_ids = tensors["token_ids"].tolist()
+    tokens = tensors["token_ids"].tolist()
     for index, layer in enumerate(cache.layers):
-        if str(index) in layout["page_shapes"]:
-            shape = PageShape(*layout["page_shapes"][str(index)])
+        if record := layout["states"].get(str(index)):
             if isinstance(layer, PagedOnFirstUse):
-                layer = cache.layers[index] = PagedLayer(KVStore(shape), 0)
-            numbers = range(-(-len(token_ids) // PAGE_TOKENS))
-            pages = [tensors[f"{index}.page.{number}"] for number in numbers]
-            layer.store.rows = [Pages(layer.store.shape, pages)]
-        if isinstance(layer, PagedLayer):
-            layer.slots = len(token_ids)
-        else:
+                layer = cache.layers[index] = PagedLayer.alone(*record["page_shapes"][0][1:])
+            layer.batch.require_batch(1)
+            restore_state(layer.batch.rows[0], record, tensors)
+            tokens = tokens[: record["length"]]
+        elif not isinstance(layer, BatchView) and not holds_nothing(layer):
             layer.update(tensors[f"{index}.keys"], tensors[f"{index}.values"])
-    cache.token_ids, cache.past_rope_boundary = token_ids, layout["past_rope_boundary"]
+    cache.state.tokens, cache.state.is_past_rope_boundary = tokens, layout["past_rope_boundary"]
     return cache
 
 
-def save_chat(path: Path, state: dict[str, Any], model: Any, cache: ChatCache | None) -> None:
+def save_chat(
+    path: Path, state: dict[str, Any], model: LanguageModel, cache: ChatCache | None
+) -> None:
     identity = fingerprint(model)
     record = {"version": VERSION, **state, "fingerprint": identity._asdict(), "cache": None}
     tensors: Tensors = {}
@@ -85,7 +81,7 @@ def save_chat(path: Path, state: dict[str, Any], model: Any, cache: ChatCache | 
         cache is not None
         and cache.fingerprint == identity
         and cache.token_ids
-        and holds_every_token(cache)
+        and not (isinstance(cache.state, StockState) and cache.state.is_recurrent)
     ):
         layout, tensors = _stored_cache(cache)
         record["cache"] = {"layout": layout, "checksum": _cache_checksum(layout, tensors)}
@@ -143,7 +139,7 @@ def _read_cache(path: Path, stored: dict[str, Any], empty: ChatCache) -> ChatCac
 
 
 def load_chat(
-    path: Path, model: Any, history_only: bool
+    path: Path, model: LanguageModel, history_only: bool
 ) -> tuple[dict[str, Any], ChatCache | None]:
     """The state that `save_chat` was given, and the cache if it can be trusted."""
     if not path.is_file():

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..generation.runner import UncachedRunner, runner_for
+from ..generation.runtime import LanguageModel
 from ..generation.speculation import SpeculationStats
+from ..replies.options import prepare_decoding, split_options
+from ..replies.prefix_cache import cache_for_prompt
+from ..replies.text_stream import TextStream
+from ..replies.token_stream import PrefillProgress, start_stream, stream_steps
 from .dialect import Dialect
 from .history import Message
-from .options import prepare_decoding, split_options
-from .prefix_cache import cache_for_prompt
-from .text_stream import TextStream
-from .token_stream import PrefillProgress, start_speculator, stream_steps
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Turn:
 
     def __init__(
         self,
-        model: Any,
+        model: LanguageModel,
         dialect: Dialect,
         messages: list[Message],
         old_cache: object,
@@ -77,20 +79,14 @@ class Turn:
         old_cache = old_cache if usable else None
         self.cache = cache_for_prompt(model, self._prompt, old_cache, is_own=owns_cache)
         self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
-        self._speculator = start_speculator(model, self.cache, self.decoding)
-        if self._speculator is not None:
-            self.stats.speculation = self._speculator.stats
+        runner = runner_for(model, self.cache) if usable else UncachedRunner(model)
+        self._stream = start_stream(model, runner, list(self._prompt), self.cache, self.decoding)
+        if self._stream.speculator is not None:
+            self.stats.speculation = self._stream.speculator.stats
 
     def _tokens(self) -> Iterator[int]:
         if self.decoding.is_token_by_token:
-            steps = stream_steps(
-                self._model,
-                self._prompt,
-                self.cache,
-                self.decoding,
-                self._speculator,
-                self._on_progress,
-            )
+            steps = stream_steps(self._stream, self.decoding, self._on_progress)
             return (int(step.tokens) for step in steps)
         # Beam search knows its first token only when it knows its last.
         report, total = self._on_progress or (lambda _: None), len(self._prompt)

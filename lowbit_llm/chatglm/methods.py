@@ -8,9 +8,11 @@ import torch
 
 from ..chat.history import Message
 from ..chat.methods import last_of, stream_turn
-from ..chat.options import prepare_decoding, split_options
-from ..chat.prefix_cache import ChatCache, cache_for_prompt
-from ..chat.token_stream import start_speculator, stream_steps
+from ..generation.runner import UncachedRunner, runner_for
+from ..generation.runtime import LanguageModel
+from ..replies.options import prepare_decoding, split_options
+from ..replies.prefix_cache import ChatCache, cache_for_prompt
+from ..replies.token_stream import start_stream, stream_steps
 from .dialects import ChatGLM2Dialect, ChatGLM3Dialect, clean_reply
 
 _MAX_LENGTH = 8192
@@ -26,7 +28,7 @@ def _options(
     return options
 
 
-class StreamGenerate:
+class StreamGenerate(LanguageModel):
     def stream_generate(
         self,
         input_ids: torch.Tensor,
@@ -64,8 +66,8 @@ class StreamGenerate:
                 "stream_generate has no beams, stop_strings or streamer. Use generate."
             )
         cache, hidden = cache_for_prompt(self, prompt, old), len(prompt) - input_ids.shape[1]
-        speculator = start_speculator(self, cache, decoding)
-        for step in stream_steps(self, prompt, cache, decoding, speculator):
+        runner = runner_for(self, cache) if decoding.config.use_cache else UncachedRunner(self)
+        for step in stream_steps(start_stream(self, runner, prompt, cache, decoding), decoding):
             ids = step.ids[:, hidden:]
             yield (ids, cache) if return_past_key_values else ids
 

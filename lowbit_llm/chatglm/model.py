@@ -8,7 +8,7 @@ from transformers import AutoConfig, GlmForCausalLM
 from ..checkpoints.files import read_checkpoint
 from ..checkpoints.foreign import generation_config_of
 from ..checkpoints.origin import hub_options
-from ..in_memory import optimize_model
+from ..loading.in_memory import optimize_model
 from ..nn.sources import Source
 from ..quantize.request import current_request
 from .config import ChatGLMConfig

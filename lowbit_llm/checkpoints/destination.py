@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from .atomic import finish_interrupted_save
-from .folder import PREDICTOR_FOLDER, PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES, files_in
+from .folder import MTP_FOLDER, PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES, files_in
 
 _QUANT_METHOD = "lowbit_llm"
 
@@ -22,8 +22,8 @@ _OTHERS_WEIGHTS = re.compile(
 )
 _ADAPTER = re.compile(rf"adapter_model{_SHARD}\.(safetensors|bin)(\.index\.json)?")
 _SETTINGS = re.compile(r"(generation|quantize|hf_quant|bigdl)_config\.json")
-_PREDICTOR = re.compile(
-    rf"{PREDICTOR_FOLDER}/(config\.json|(joint|model{_SHARD})\.safetensors(\.index\.json)?)"
+_MTP_FILES = re.compile(
+    rf"{MTP_FOLDER}/(config\.json|(joint|model{_SHARD})\.safetensors(\.index\.json)?)"
 )
 
 
@@ -123,7 +123,7 @@ def superseded_files(
     old = files_in(folder, _ADAPTER) if files_in(staging, _ADAPTER) else []
     if (staging / CONFIG_NAME).exists():
         old += _old_weights(folder, staging, variant)
-        old += files_in(folder, _SETTINGS, _PREDICTOR) if (folder / CONFIG_NAME).exists() else []
+        old += files_in(folder, _SETTINGS, _MTP_FILES) if (folder / CONFIG_NAME).exists() else []
     weights = set(files_in(folder, _WEIGHTS))
     keeps = keep_preprocessors or not weights or not weights <= set(old)
     for kind, marks, *rest in (

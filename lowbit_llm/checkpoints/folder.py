@@ -9,8 +9,8 @@ from pathlib import Path
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
-PREDICTOR_FOLDER = "mtp"
-SUBFOLDERS = (CHAT_TEMPLATE_DIR, PREDICTOR_FOLDER)
+MTP_FOLDER = "mtp"
+SUBFOLDERS = (CHAT_TEMPLATE_DIR, MTP_FOLDER)
 
 # These match whole paths within the folder.
 CONFIG_FILES = re.compile(r"(generation_|adapter_)?config\.json|.*model.*\.index\.json")

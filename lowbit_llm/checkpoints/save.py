@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..kernels.memory import cache_in_huge_pages
 from ..nn.extend import Transient
+from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
 from .origin import Origin
@@ -90,6 +91,7 @@ def _failure(model: Any, folder: Path, error: Exception) -> OSError:
 
 def save_checkpoint(
     model: Any,
+    origin: Origin,
     save_pretrained: Callable[..., None],
     folder: Path,
     options: dict[str, Any],
@@ -100,7 +102,7 @@ def save_checkpoint(
     Of a model with an adapter from `load_adapter`, it writes only the adapter. Unless
     `adapter_alone`, the model is written beside that, and a load then applies it.
     """
-    origin, has_adapter = model._lowbit_origin, getattr(model, "_hf_peft_config_loaded", False)
+    has_adapter = has_loaded_adapter(model)
     adapter_alone = adapter_alone and has_adapter
     if has_adapters(model) and not has_adapter and getattr(model, "peft_config", None):
         raise ValueError(
@@ -142,10 +144,10 @@ def save_checkpoint(
 
 
 def _save_without_adapters(model: Any, save: Callable[[], None]) -> None:
-    had_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    model._hf_peft_config_loaded = False
+    had_adapter = has_loaded_adapter(model)
+    set_loaded_adapter(model, False)
     try:
         with unwrapped(model):
             save()
     finally:
-        model._hf_peft_config_loaded = had_adapter
+        set_loaded_adapter(model, had_adapter)

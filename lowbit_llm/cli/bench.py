@@ -5,7 +5,7 @@ import json
 
 from ..generation.timing import streamed_bytes, time_generate
 from ..kernels.limits import read_bandwidth
-from ..report import explain
+from ..loading.explain import explain
 from . import loading
 
 

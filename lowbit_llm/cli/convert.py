@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..checkpoints.destination import check_destination
-from ..report import explain
+from ..loading.explain import explain
 from .loading import add_conversion_arguments, add_model_arguments, load_model
 
 

@@ -10,8 +10,8 @@ from ..devices.probe import find_backend, present_devices
 from ..formats import FORMATS
 from ..kernels.library import active_isa, supported_isas
 from ..kernels.threads import thread_count
+from ..loading.explain import explain
 from ..models import family_names
-from ..report import explain
 from .loading import add_model_arguments, load_model
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from .. import auto
 from ..checkpoints.foreign import stored_quantization
 from ..formats import FORMATS
+from ..generation.runtime import origin_of
+from ..loading import auto
 from .terminal import note
 
 
@@ -187,7 +188,7 @@ def load_model(arguments: argparse.Namespace) -> Any:
 def load_generator(arguments: argparse.Namespace) -> tuple[Any, Any]:
     """A model that writes text, and its tokenizer."""
     model = load_model(arguments)
-    tokenizer = model._lowbit_origin.tokenizer
+    tokenizer = origin_of(model).tokenizer
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, not a text generator.")
     if tokenizer is None:

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from ..chat.token_stream import PrefillProgress
+from ..replies.token_stream import PrefillProgress
 
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from .. import in_memory
 from ..checkpoints.foreign import stored_quantization
 from ..checkpoints.origin import hub_options
 from ..formats import FORMATS
+from ..loading import in_memory
+from ..loading.tokenizer import AutoTokenizer
 from ..nn.extend import extend
-from ..tokenizer import AutoTokenizer
 from .arguments import FLOAT_FORMATS, generate_options, loading_options, notice, our_format
 
 

@@ -1,15 +1,19 @@
 """Sources of guesses at the next tokens. A wrong guess costs time and changes nothing."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache
 
-from ..kernels.layers import chunk_bounds
+from ..kernels.chunks import chunk_bounds
 from ..nn.cache_argument import CACHE_ARGUMENT
-from ..predictor import Predictor
-from .steppers import cached_stepper, growing_cache, rope_boundary
+from ..nn.stock_state import state_of
+from ..state.program_state import ProgramState
+from .caches import growing_cache
+from .mtp import MtpLayer
+from .runner import runner_for
+from .runtime import LanguageModel
+from .stream import Stream, feed
 
 LONGEST_MATCH = 16
 _PLACES_COMPARED = 8
@@ -74,40 +78,46 @@ class PromptLookup(Drafter):
 class DraftModel(Drafter):
     """The greedy continuation by a smaller model with the same tokenizer."""
 
-    def __init__(self, model: Any, vocabulary: int) -> None:
-        self._stepper = cached_stepper(model, growing_cache(model))
-        self._fed: list[int] = []
+    def __init__(self, model: LanguageModel, vocabulary: int) -> None:
+        self._cache = growing_cache(model)
+        self._runner, self._state = runner_for(model, self._cache), state_of(self._cache)
+        if not self._runner.can_take_back(self._state):
+            raise ValueError(
+                f"A {type(model).__name__} has recurrent layers that are not fused, and those "
+                "cannot take back a wrong guess. Use another draft model."
+            )
         self._vocabulary = vocabulary
         config = model.config.get_text_config(decoder=True)
         self._own_vocabulary = config.vocab_size
         window = getattr(config, "max_position_embeddings", None) or float("inf")
-        self._window = min(window, rope_boundary(config)[0])
+        self._window = min(window, self._runner.rope_boundary[0])
 
     def draft(self, tokens: list[int], count: int) -> list[int]:
-        kept = min(common_length(self._fed, tokens), len(tokens) - 1)
-        new, drafted = tokens[kept:], list[int]()
-        if len(tokens) + count > self._window or max(new) >= self._own_vocabulary:
+        state, runner = self._state, self._runner
+        kept = state.rewind(min(common_length(state.tokens, tokens), len(tokens) - 1))
+        if len(tokens) + count > self._window or max(tokens[kept:]) >= self._own_vocabulary:
             return []
-        if len(self._fed) > kept:
-            self._stepper.rewind(len(self._fed) - kept)
+        stream = Stream(runner, self._cache, state, list(tokens))
         for _ in range(count):
-            logits = self._stepper.feed(torch.tensor([new]))
-            new = [int(logits[0, : self._vocabulary].numpy().argmax())]
-            drafted += new
-        self._fed = tokens + drafted[:-1]
-        return drafted
+            while stream.unread:
+                output = feed(runner, {stream: stream.prompt_piece(runner.chunk_tokens)})[stream]
+            if isinstance(state, ProgramState) and len(state.tokens) == len(tokens):
+                state.drop_snapshots()
+                state.take_snapshot(len(tokens))  # for recurrent layers, which a guess overwrites
+            stream.tokens.append(int(output.logits[0, : self._vocabulary].numpy().argmax()))
+        return stream.tokens[len(tokens) :]
 
 
-class PredictorDrafter(Drafter):
+class MtpDrafter(Drafter):
     """A checkpoint's multi-token-prediction layer, which reads the model's last hidden states.
 
     It sees only the tokens that were computed for this reply, not those of a reused prefix.
     """
 
-    def __init__(self, model: Any, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, model: LanguageModel, mtp_layer: MtpLayer) -> None:
+        self._mtp_layer = mtp_layer
         self._embed, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._cache = DynamicCache(config=predictor.block.config)
+        self._cache = DynamicCache(config=mtp_layer.block.config)
         self._unread: dict[int, torch.Tensor] = {}  # hidden states by position
 
     def observe(self, start: int, hidden: torch.Tensor) -> None:
@@ -115,9 +125,9 @@ class PredictorDrafter(Drafter):
         self._unread.update(enumerate(hidden, start))
 
     def _advance(self, hidden: torch.Tensor, following: list[int]) -> torch.Tensor:
-        inputs = self._predictor.join(self._embed(torch.tensor(following)), hidden)[None]
+        inputs = self._mtp_layer.join(self._embed(torch.tensor(following)), hidden)[None]
         for start, end in chunk_bounds(len(following)):
-            output = self._predictor.block(
+            output = self._mtp_layer.block(
                 inputs_embeds=inputs[:, start:end], use_cache=True, **{CACHE_ARGUMENT: self._cache}
             )
         return output.last_hidden_state[0, -1:]  # type: ignore[no-any-return]

@@ -1,37 +1,39 @@
 """What changes inside transformers' `generate`: the cache that it builds, and its sampling loop."""
 
+import copy
 import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 
 import torch
 from transformers import (
     GenerationConfig,
-    GenerationMixin,
     LogitsProcessorList,
     StoppingCriteriaList,
 )
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..nn.cache import holds_every_token, is_plain_dynamic
+from ..models.padding import padding_problem
+from ..nn.cache import batch_of, is_plain_dynamic
 from ..nn.cache_argument import CACHE_ARGUMENT, with_new_name
-from .loop import Chooser, decode
+from ..nn.stock_state import StockState, state_of
+from ..private_names import dropped_mask_length, overrides_generation
+from .caches import keep_whole_past, use_pages
+from .loop import Chooser, decode, read_prompts
+from .rope import rope_boundary
+from .runner import Runner, runner_for
+from .runtime import LanguageModel
 from .sampling import RefuseNaN
-from .speculation import Speculation, SpeculationStats, SpeculativeStepper
-from .steppers import (
-    CachedStepper,
-    ForwardStepper,
-    FusedStepper,
-    Stepper,
-    keep_whole_past,
-    rope_boundary,
-    use_pages,
-)
+from .speculation import Speculation, SpeculationStats
+from .stream import Stream
 
 # Model arguments whose meaning the lean loop knows.
 _KNOWN_ARGUMENTS = {CACHE_ARGUMENT, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+# A processor marks an image's tokens in these. All zero, they say that there is only text.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+# Stands for the tokens of a cache that was filled by plain forward calls.
+_UNKNOWN_TOKEN = -1
 
 
 @dataclass
@@ -40,13 +42,57 @@ class _Call:
 
     lookahead: int | None = None
     has_speculated: bool = False
+    keeps_cache: bool = False  # the caller passed one, and may crop it later
 
 
 _call: ContextVar[_Call] = ContextVar("call")
 
 
+def _streams(
+    runner: Runner, cache: Any, ids: torch.Tensor, mask: Any, positions: Any
+) -> list[Stream] | None:
+    """One for each row of the new ids, unless the mask or positions need the model's forward."""
+    past, batch = int(cache.get_seq_length()), batch_of(cache) if runner.is_fused else None
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask[:, past:].bool()
+    if batch is not None:
+        batch.require_batch(len(ids))
+        if padding_problem(batch, mask, ids.shape[1]):
+            return None
+        states, lengths = list[Any](batch.rows), [row.length for row in batch.rows]
+    elif len(ids) > 1 or not (mask is None or mask.all()):
+        return None
+    else:
+        states, lengths = [state_of(cache)], [past]
+    counted = torch.tensor(lengths)[:, None] + real.cumsum(1) - 1
+    if positions is not None and ((positions[..., -ids.shape[1] :] != counted) & real).any():
+        return None
+    streams = []
+    for state, length, row, is_real in zip(states, lengths, ids, real, strict=True):
+        state.tokens += [_UNKNOWN_TOKEN] * (length - len(state.tokens))
+        streams.append(Stream(runner, cache, state, state.tokens + row[is_real].tolist()))
+    return streams
+
+
+def _read_prompts(runner: Runner, streams: list[Stream], mask: Any) -> torch.Tensor:
+    """With padding, a cache's rows must all have come to the same slot, or none may move."""
+    batch = batch_of(streams[0].cache) if runner.is_fused else None
+    if batch is None:
+        return read_prompts(runner, streams)
+    past = batch.slots
+    end = past + streams[0].unread if mask is None else mask.shape[1]
+    batch.announce(None if mask is None else mask[:, past:].bool())
+    before = copy.deepcopy(batch.rows) if len(streams) > 1 or batch.real is not None else None
+    try:
+        logits = read_prompts(runner, streams)
+    except BaseException:
+        batch.rows[:] = before or batch.rows
+        raise
+    batch.count_slots(end)
+    return logits
+
+
 def _lean_loop(
-    model: Any,
+    model: LanguageModel,
     input_ids: torch.Tensor,
     processors: LogitsProcessorList,
     criteria: StoppingCriteriaList,
@@ -57,17 +103,25 @@ def _lean_loop(
     given = {name: value for name, value in options.items() if value is not None}
     streamer, assistant = given.pop("streamer", None), given.pop("assistant_model", None)
     given.pop("inputs_tensor", None), given.pop("tokenizer", None)
+    if not given.get("mm_encoder_outputs"):
+        given.pop("mm_encoder_outputs", None)
+    for name in _TOKEN_TYPES:
+        if name in given and not given[name].any():
+            del given[name]
     call = _call.get(_Call())
     speculation = Speculation.requested(config, call.lookahead, assistant)
-    cache, mask, positions = map(given.get, (CACHE_ARGUMENT, "attention_mask", "position_ids"))
+    cache: Any = given.get(CACHE_ARGUMENT)
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
     # A passed cache is followed either by the whole text or, with a longer mask, by the rest.
-    mask_length = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
-    past = 0 if cache is None else cache.get_seq_length()
+    mask_length = dropped_mask_length(config) if mask is None else mask.shape[-1]
+    past = 0 if cache is None else int(cache.get_seq_length())
     new_ids = input_ids[:, past:] if mask_length == input_ids.shape[1] else input_ids
     is_plain = (
         not given.pop("synced_gpus", False)
         and given.keys() <= _KNOWN_ARGUMENTS
         and given.get("use_cache")
+        and hasattr(cache, "layers")
+        and input_ids.is_cpu
         and not (config.output_attentions or config.output_hidden_states)
         and config.prefill_chunk_size is None
         and new_ids.shape[1] > 0
@@ -79,35 +133,30 @@ def _lean_loop(
     if not is_plain:
         return None
 
-    positions = None if positions is None else positions[..., -new_ids.shape[1] :]
-    is_fused = not speculation.use_mtp and FusedStepper.applies(model, cache, new_ids.shape, mask)
+    runner = runner_for(model, cache)
     is_one_text = len(input_ids) == 1 and past + new_ids.shape[1] == input_ids.shape[1]
-    if not is_fused:
-        counted = torch.arange(past, past + new_ids.shape[1], device=input_ids.device)
-        if not (
-            speculation.is_explicit
-            and is_one_text
-            and input_ids.is_cpu
-            and hasattr(cache, "layers")
-            and holds_every_token(cache)
-            and (mask is None or mask.all())
-            and (positions is None or (positions == counted).all())
-        ):
-            return None
-    speculator = speculation.start(model, config.max_length, is_fused) if is_one_text else None
-    inner: CachedStepper
-    if is_fused:
-        inner = FusedStepper(model, cache, mask, positions)
-    else:
-        inner = ForwardStepper(model, cache, past > 0, speculator.on_hidden if speculator else None)
-    stepper: Stepper = inner
-    if speculator is not None:
-        stepper = SpeculativeStepper(inner, speculator, input_ids[0].tolist())
-        call.has_speculated = True
+    # Without the ops, this loop is better than transformers' only if it is to draft.
+    if not runner.is_fused and not (
+        speculation.is_explicit and is_one_text and not StockState(cache.layers).is_recurrent
+    ):
+        return None
+    if (streams := _streams(runner, cache, new_ids, mask, positions)) is None:
+        return None
+    lone, speculator = streams[0], None
+    if is_one_text:
+        text = (input_ids[0] if mask is None else input_ids[0, mask[0].bool()]).tolist()
+        if len(text) == len(lone.tokens):
+            longest = config.max_length - (input_ids.shape[1] - len(text))
+            speculator = speculation.start(model, longest, runner.is_fused)
+            streams = [Stream(runner, cache, lone.state, text, speculator)]
+        call.has_speculated = speculator is not None
+    if not (call.keeps_cache or config.return_dict_in_generate) and (batch := batch_of(cache)):
+        for row in batch.rows:
+            row.frees_past = True
 
     scores, logits = [], []
     chooser = Chooser(input_ids, processors, criteria, config)
-    for step in decode(stepper, inner.feed(new_ids), chooser):
+    for step in decode(runner, streams, _read_prompts(runner, streams, mask), chooser):
         if streamer is not None:
             streamer.put(step.tokens)
         if config.return_dict_in_generate and config.output_scores:
@@ -129,7 +178,7 @@ def _lean_loop(
     return output
 
 
-def caches_by_default(model: Any) -> bool:
+def caches_by_default(model: LanguageModel) -> bool:
     """Training leaves use_cache=False in a checkpoint, which says nothing about generating.
 
     Only while gradient checkpointing is in effect do the layers drop their cache.
@@ -137,10 +186,8 @@ def caches_by_default(model: Any) -> bool:
     return not (model.training and model.is_gradient_checkpointing)
 
 
-class FastGeneration:
-    config: Any
-
-    @wraps(GenerationMixin.generate)
+class FastGeneration(LanguageModel):
+    @overrides_generation
     def generate(self, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
         token = _call.set(call := _Call(lookahead))
         try:
@@ -170,7 +217,7 @@ class FastGeneration:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        given = model_kwargs.get(CACHE_ARGUMENT) is not None
+        given = _call.get(_Call()).keeps_cache = model_kwargs.get(CACHE_ARGUMENT) is not None
         prepare = super()._prepare_cache_for_generation  # type: ignore[misc]
         result = prepare(generation_config, model_kwargs, *args, **kwargs)
         cache = model_kwargs.get(CACHE_ARGUMENT)
@@ -180,7 +227,7 @@ class FastGeneration:
             use_pages(self, cache)
         return result
 
-    @wraps(GenerationMixin._get_logits_processor)
+    @overrides_generation
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         processors = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
         return LogitsProcessorList([*processors, RefuseNaN()])
@@ -192,13 +239,11 @@ class FastGeneration:
         output = _lean_loop(self, input_ids, processors, criteria, config, rest)
         return stock_loop(input_ids, **options) if output is None else output
 
-    # The stock signatures are kept, since transformers reads them.
-
-    @wraps(GenerationMixin._sample)
+    @overrides_generation
     def _sample(self, input_ids: torch.Tensor, **options: Any) -> Any:
         return self._lean_or(super()._sample, input_ids, **options)  # type: ignore[misc]
 
-    @wraps(GenerationMixin._assisted_decoding)
+    @overrides_generation
     def _assisted_decoding(self, input_ids: torch.Tensor, **options: Any) -> Any:
         stock_loop = super()._assisted_decoding  # type: ignore[misc]
         return self._lean_or(stock_loop, input_ids, **options)

@@ -1,6 +1,8 @@
 """Greedy and sampled decoding, as an iterator."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -12,9 +14,11 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from ..private_names import pad_token
+from .draft_length import DraftPrice
+from .runner import Runner
 from .sampling import choose, process
-from .speculation import SpeculativeStepper
-from .steppers import Stepper
+from .stream import Stream, feed, prompt_pieces
 
 
 class Step(NamedTuple):
@@ -77,7 +81,7 @@ class Chooser:
         scores = process(self._processors, self._ids, logits)
         tokens = choose(scores, config.do_sample, self._generator)
         if stopping.pads_finished_rows and not all(stopping.running):
-            tokens = torch.where(torch.tensor(stopping.running), tokens, config._pad_token_tensor)
+            tokens = torch.where(torch.tensor(stopping.running), tokens, pad_token(config))
         self._ids = torch.cat((self._ids, tokens.view(-1, 1)), dim=-1)
         if self._kept_scores is not None:
             self._kept_scores += (scores,)
@@ -85,17 +89,42 @@ class Chooser:
         return Step(self._ids, tokens, logits, scores, not any(stopping.running))
 
 
-def decode(stepper: Stepper, logits: torch.Tensor, chooser: Chooser) -> Iterator[Step]:
-    """Continues the text that the stepper has been fed, with `logits` as its answer.
+def read_prompts(
+    runner: Runner, streams: Sequence[Stream], on_progress: Callable[[], None] = lambda: None
+) -> torch.Tensor:
+    """Feeds what the streams have not read. Returns their last logits, [streams, vocabulary]."""
+    logits: dict[Stream, torch.Tensor] = {}
+    while unread := [stream for stream in streams if stream.unread]:
+        outputs = feed(runner, prompt_pieces(unread, runner.chunk_tokens))
+        logits |= {stream: output.logits for stream, output in outputs.items()}
+        on_progress()
+    return torch.cat([logits[each] for each in streams]) if len(streams) > 1 else logits[streams[0]]
 
-    At the end the cache holds all ids but the newest. Run each `next` without gradients.
+
+def decode(
+    runner: Runner, streams: Sequence[Stream], logits: torch.Tensor, chooser: Chooser
+) -> Generator[Step, None, None]:
+    """Continues the rows of the chooser's batch, whose prompts have given `logits`.
+
+    Only a lone stream may draft. At the end the cache holds all ids but the newest. Run each
+    `next` without gradients.
     """
-    try:
-        while True:
-            yield (step := chooser.step(logits))
-            if step.finished:
-                return
-            logits = stepper.feed(step.tokens.view(-1, 1))
-    finally:
-        if isinstance(stepper, SpeculativeStepper):
-            stepper.settle()
+    price, lone = DraftPrice(), streams[0]
+    verified = (each for each in [logits])
+    while True:
+        with closing(verified):
+            for logits in verified:
+                step = chooser.step(logits)
+                for stream, token in zip(streams, step.tokens.tolist(), strict=True):
+                    stream.tokens.append(token)
+                yield step
+                if step.finished:
+                    return
+        lone.cross_rope_boundary()
+        if len(streams) > 1 or lone.speculator is None or not lone.is_decoding:
+            verified = (each for each in [read_prompts(runner, streams)])
+            continue
+        start = time.perf_counter()
+        piece = lone.decode_piece(price.of(1))
+        verified = lone.verify(piece, feed(runner, {lone: piece})[lone])
+        price.record(1, piece.tentative, time.perf_counter() - start)

@@ -1,20 +1,19 @@
-"""Speculative decoding: one pass over the weights scores a token and guesses at those after it.
+"""Speculative decoding: which drafter a call gets, and how long its drafts are."""
 
-Tokens are still chosen one by one. A guess only means that, when the choice equals it, the next
-logits are there already. So sampling draws the same numbers, and gives the same text.
-"""
-
-import time
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..predictor import predictor_of
-from .draft_length import Acceptance, DraftPrice
-from .drafters import LONGEST_MATCH, Drafter, DraftModel, PredictorDrafter, PromptLookup
-from .steppers import CachedStepper, OnHidden, OnProgress, rope_boundary
+from .draft_length import Acceptance
+from .drafters import LONGEST_MATCH, Drafter, DraftModel, MtpDrafter, PromptLookup
+from .mtp import mtp_layer_of
+from .rope import rope_boundary
+from .runtime import LanguageModel
+
+# Called with a position, and the last hidden states [tokens, size] from there on.
+OnHidden = Callable[[int, torch.Tensor], None]
 
 _DEFAULT_LENGTH = 11
 _LONGEST = 64
@@ -37,12 +36,14 @@ class Speculation:
     """What a call asks for. By default: prompt lookup, where it can change no bit."""
 
     lookahead: int | None = None  # the longest draft
-    assistant_model: Any = None
+    assistant_model: LanguageModel | None = None
     use_mtp: bool = False
     longest_match: int = LONGEST_MATCH
 
     @classmethod
-    def requested(cls, config: Any, lookahead: Any, assistant_model: Any) -> "Speculation":
+    def requested(
+        cls, config: Any, lookahead: Any, assistant_model: LanguageModel | None
+    ) -> "Speculation":
         """`config` is a GenerationConfig, which holds transformers' names for these settings."""
         use_mtp = bool(getattr(config, "use_mtp", None))
         if assistant_model is not None and (use_mtp or config.prompt_lookup_num_tokens):
@@ -61,12 +62,12 @@ class Speculation:
         has_drafter = self.assistant_model is not None or self.use_mtp
         return has_drafter if self.lookahead is None else self.lookahead > 0
 
-    def start(self, model: Any, max_length: int, is_fused: bool) -> "Speculator | None":
+    def start(self, model: LanguageModel, max_length: int, is_fused: bool) -> "Speculator | None":
         if self.lookahead == 0 or not (is_fused or self.is_explicit):
             return None
         drafter: Drafter = PromptLookup(self.longest_match)
         if self.use_mtp:
-            drafter = PredictorDrafter(model, predictor_of(model))
+            drafter = MtpDrafter(model, mtp_layer_of(model))
         elif self.assistant_model is not None:
             vocabulary = model.config.get_text_config(decoder=True).vocab_size
             drafter = DraftModel(self.assistant_model, vocabulary)
@@ -101,35 +102,3 @@ class Speculator:
         """The next token of the latest draft was chosen."""
         self._accepted += 1
         self.stats.accepted += 1
-
-
-class SpeculativeStepper:
-    """Takes one token at a time. Until `settle`, the cache may hold guesses beyond them."""
-
-    def __init__(self, inner: CachedStepper, speculator: Speculator, fed: list[int]) -> None:
-        self._inner, self._speculator, self._tokens = inner, speculator, list(fed)
-        self._price = DraftPrice()
-        self._ahead: deque[tuple[int, torch.Tensor]] = deque()  # guesses, and the logits after them
-
-    def feed(self, ids: torch.Tensor, on_progress: OnProgress | None = None) -> torch.Tensor:
-        token = int(ids)
-        self._tokens.append(token)
-        if self._ahead and self._ahead[0][0] == token:
-            self._speculator.accept()
-            return self._ahead.popleft()[1]
-        self.settle()
-        start = time.perf_counter()
-        draft = self._speculator.propose(self._tokens, self._price.of(1))
-        ids = torch.tensor([[token, *draft]]) if draft else ids
-        logits = self._inner.feed(ids, keep=ids.shape[1])
-        self._price.record(1, len(draft), time.perf_counter() - start)
-        if not draft:
-            return logits
-        self._ahead.extend(zip(draft, logits[1:].split(1), strict=True))
-        return logits[:1]
-
-    def settle(self) -> None:
-        count = len(self._ahead)
-        self._ahead.clear()
-        if count:
-            self._inner.rewind(count)

@@ -1,13 +1,14 @@
 """Times `generate` on random tokens."""
 
 import time
-from typing import Any
 
 import torch
 
-from ..nn.cache import PagedLayer
+from ..nn.batch_view import BatchView
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.stacks import stack_names, stack_shape
+from ..state.layout import Layout
+from .runtime import LanguageModel
 
 
 class Clock:
@@ -22,7 +23,13 @@ class Clock:
     def end(self) -> None: ...
 
 
-def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
+def _read_bytes(layout: Layout, tokens: int) -> int:
+    pools = layout.pools.items()
+    in_pages = sum(shape.token_bytes * min(tokens, kv.window or tokens) for kv, shape in pools)
+    return in_pages + 4 * layout.state_floats
+
+
+def time_generate(model: LanguageModel, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
     """Tokens per second, and the bytes of cache that a decode step reads on average."""
     ids = torch.randint(model.config.get_text_config().vocab_size, (1, prompt_tokens))
     clock, start = Clock(), time.perf_counter()
@@ -36,19 +43,21 @@ def time_generate(model: Any, prompt_tokens: int, new_tokens: int) -> dict[str, 
         streamer=clock,
         return_dict_in_generate=True,
     )
-    layers = getattr(output.get(CACHE_ARGUMENT), "layers", [])
-    shapes = [
-        each.store.shape for each in layers if isinstance(each, PagedLayer) and each.index == 0
-    ]
+    batches = {
+        layer.batch
+        for layer in getattr(output.get(CACHE_ARGUMENT), "layers", [])
+        if isinstance(layer, BatchView)
+    }
     return {
         "prefill": prompt_tokens / (clock.times[1] - start),
         "decode": (len(clock.times) - 2) / (clock.times[-1] - clock.times[1]),
-        "cache_bytes": sum(shape.token_bytes for shape in shapes)
-        * (prompt_tokens + new_tokens / 2),
+        "cache_bytes": sum(
+            _read_bytes(batch.layout, prompt_tokens + new_tokens // 2) for batch in batches
+        ),
     }
 
 
-def streamed_bytes(model: Any) -> int:
+def streamed_bytes(model: LanguageModel) -> int:
     """The weights that one token reads: no idle experts, and no embedding but a tied one."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     stored = table._parameters["weight"]
@@ -59,6 +68,7 @@ def streamed_bytes(model: Any) -> int:
     )
     for module in model.modules():
         for name in stack_names(module):
-            count = stack_shape(module, name)[0]
-            total -= module._parameters[name].nbytes * (count - chosen) // count
+            count, stack = stack_shape(module, name)[0], module._parameters[name]
+            assert stack is not None
+            total -= stack.nbytes * (count - chosen) // count
     return int(total)

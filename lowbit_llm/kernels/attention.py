@@ -1,6 +1,7 @@
 """Attention over cached pages, for layers that are not fused as a whole."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from .library import call, empty_floats, float_pointer
 from .pages import Pages, PageShape
 
 
-def describe_attention(
+def _describe(
     shape: PageShape, layer: int, heads: int, scale: float, window: int = 0, soft_cap: float = 0
 ) -> structs.Attention:
     if not shape.is_supported:
@@ -23,8 +24,15 @@ def describe_attention(
         raise ValueError(f"cache layer {layer} of {shape.layers}, or window {window}, is invalid")
     window = min(window, 2**31 - 1)
     return structs.Attention(
-        heads, shape.kv_heads, shape.head_size, window, scale, soft_cap, shape.int8, layer
+        heads, shape.kv_heads, shape.head_size, window, scale, soft_cap, shape.int8, 0, layer
     )
+
+
+def _sequences(rows: Sequence[Pages], pasts: Sequence[int], counts: Sequence[int]) -> Any:
+    sequences = (structs.Sequence * len(rows))()
+    for sequence, row, past, count in zip(sequences, rows, pasts, counts, strict=True):
+        sequence.pages[0], sequence.past, sequence.tokens = row.table_address, past, count
+    return sequences
 
 
 def append(
@@ -37,13 +45,12 @@ def append(
 ) -> None:
     """Caches keys and values [sum(counts), kv_heads, head_size] after each row's past."""
     shape = rows[0].shape
-    attention = describe_attention(shape, layer, shape.kv_heads, 1.0)
+    attention = _describe(shape, layer, shape.kv_heads, 1.0)
     size = (sum(counts), shape.kv_heads, shape.head_size)
     pointers = float_pointer(keys, *size), float_pointer(values, *size)
-    sequences = [row.for_writing(*span) for row, *span in zip(rows, pasts, counts, strict=True)]
-    call(
-        "lowbit_append", attention, (structs.Sequence * len(rows))(*sequences), len(rows), *pointers
-    )
+    for row, past, count in zip(rows, pasts, counts, strict=True):
+        row.reserve(past, count, window=1)
+    call("lowbit_append", attention, _sequences(rows, pasts, counts), len(rows), *pointers)
 
 
 def attend(
@@ -58,10 +65,11 @@ def attend(
 ) -> torch.Tensor:
     """Causal attention of queries [sum(counts), heads, head_size] whose keys are cached."""
     shape, heads = rows[0].shape, queries.shape[1]
-    attention = describe_attention(shape, layer, heads, scale, window, soft_cap)
+    attention = _describe(shape, layer, heads, scale, window, soft_cap)
     pointer = float_pointer(queries, sum(counts), heads, shape.head_size)
-    sequences = [row.for_reading(*span) for row, *span in zip(rows, pasts, counts, strict=True)]
-    output = empty_floats(*queries.shape)
-    array = (structs.Sequence * len(rows))(*sequences)
-    call("lowbit_attend", attention, array, len(rows), pointer, output.data_ptr())
+    for row, past, count in zip(rows, pasts, counts, strict=True):
+        if past < 0 or not row.holds_window(past, window) or not row.holds_window(past + count, 1):
+            raise ValueError(f"the cache does not hold tokens {past} to {past + count}")
+    output, sequences = empty_floats(*queries.shape), _sequences(rows, pasts, counts)
+    call("lowbit_attend", attention, sequences, len(rows), pointer, output.data_ptr())
     return output

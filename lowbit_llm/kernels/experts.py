@@ -29,28 +29,15 @@ def run_experts(
     """inputs [tokens, hidden size]; `chosen` experts and their `shares` are [tokens, per token]."""
     check_experts(experts)
     tokens = len(inputs)
-    inputs, chosen, shares = map(dense, (inputs, chosen.long(), shares.float()))
-    pointers = (
-        float_pointer(inputs, tokens, experts.hidden_size),
-        float_pointer(shares, tokens, experts.per_token),
-    )
+    if chosen.shape != shares.shape:
+        raise ValueError("The router gave another number of shares than of experts.")
+    inputs, routing = dense(inputs), dense(torch.cat((shares.float(), chosen.float()), dim=1))
+    pointer = float_pointer(inputs, tokens, experts.hidden_size)
+    routes = float_pointer(routing, tokens, 2 * experts.per_token)
     output = empty_floats(tokens, experts.hidden_size)
     if tokens:
         lowest, highest = chosen.aminmax()
-        if (
-            chosen.shape != shares.shape
-            or not chosen.is_cpu
-            or lowest < 0
-            or highest >= experts.count
-        ):
+        if not 0 <= lowest <= highest < experts.count:
             raise ValueError(f"The router chose experts outside 0 to {experts.count - 1}.")
-        call(
-            "lowbit_run_experts",
-            experts,
-            pointers[0],
-            tokens,
-            chosen.data_ptr(),
-            pointers[1],
-            output.data_ptr(),
-        )
+        call("lowbit_run_experts", experts, pointer, tokens, routes, output.data_ptr())
     return output

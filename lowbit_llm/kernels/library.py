@@ -5,7 +5,6 @@ import itertools
 import os
 import sys
 import warnings
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,33 +12,17 @@ from typing import Any
 # torch comes first so that the library binds to torch's copy of OpenMP.
 import torch
 
-from . import structs
+from ..private_names import is_profiling
 from .memory import with_huge_pages
+from .structs import SIGNATURES, Status
 from .threads import thread_count
 
-_MATRIX, _ATTENTION = POINTER(structs.Matrix), POINTER(structs.Attention)
-_SEQUENCES = POINTER(structs.Sequence)
-
-# Arguments after the instruction set and the thread count.
-_SIGNATURES: dict[str, list[Any]] = {
-    "lowbit_quantize": [_MATRIX, POINTER(structs.Rounding), c_void_p, c_int64, c_int64],
-    "lowbit_decode_rows": [_MATRIX, c_void_p, c_int64, c_void_p],
-    "lowbit_decode_transposed": [_MATRIX, c_void_p],
-    "lowbit_linear": [_MATRIX, c_void_p, c_int64, c_void_p],
-    "lowbit_float_linear": [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p],
-    "lowbit_rms_norm": [POINTER(structs.Norm), c_int64, c_void_p, c_int64, c_void_p],
-    "lowbit_append": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
-    "lowbit_attend": [_ATTENTION, _SEQUENCES, c_int64, c_void_p, c_void_p],
-    "lowbit_run_experts": [POINTER(structs.Experts), c_void_p, c_int64, *[c_void_p] * 3],
-    "lowbit_run_layers": [POINTER(structs.Layer), c_int64, POINTER(structs.Batch)],
-    "lowbit_read_memory": [c_void_p, c_int64],
-    "lowbit_multiply_peak": [c_int64, POINTER(c_int64)],
-}
-_OUT_OF_MEMORY, _NOT_FINITE = 1, 2
 _CACHE_WARNINGS = {
-    4: "This model has keys or values outside the range of the float16 KV cache, so its results "
+    Status.OUTSIDE_FLOAT16: "This model has keys or values outside the range of the "
+    "float16 KV cache, so its results "
     'may be wrong. Load it with kv_cache="int8", which scales each head, or optimize_model=False.',
-    8: 'This model has outliers in its keys, beside which kv_cache="int8" loses the other values, '
+    Status.KEY_OUTLIERS: "This model has outliers in its keys, beside which "
+    'kv_cache="int8" loses the other values, '
     "so its results may be wrong. Load it without that option.",
 }
 _HUGE_BYTES = 4 << 20
@@ -65,9 +48,9 @@ def _library() -> ctypes.CDLL:
             "Build it with `pip install .` in the checkout, which needs GCC 11 or Clang 14."
         ) from error
     for name in ("lowbit_isa_name", "lowbit_cpu_isa_name", "lowbit_refused_isa"):
-        getattr(library, name).restype = c_char_p
-    for name, arguments in _SIGNATURES.items():
-        getattr(library, name).argtypes = [c_int, c_int, *arguments]
+        getattr(library, name).restype = ctypes.c_char_p
+    for name, arguments in SIGNATURES.items():
+        getattr(library, name).argtypes = arguments
     return library
 
 
@@ -123,16 +106,18 @@ def call(name: str, *arguments: Any) -> None:
     """Runs a kernel on torch's threads. Other Python threads run meanwhile."""
     isa = supported_isas().index(active_isa())
     run = getattr(_library(), name)
-    if torch.autograd.profiler._is_profiler_enabled:
+    if is_profiling():
         with torch.profiler.record_function(name.replace("lowbit_", "lowbit_llm::")):
             status = run(isa, thread_count(), *arguments)
     else:
         status = run(isa, thread_count(), *arguments)
-    if status == _OUT_OF_MEMORY:
+    if not status:
+        return
+    if status == Status.OUT_OF_MEMORY:
         raise MemoryError(f"{name} ran out of working memory. Free some, or use a smaller batch.")
-    if status == _NOT_FINITE:
+    if status == Status.NOT_FINITE:
         raise NotFiniteError
-    for flag, message in _CACHE_WARNINGS.items() if status else ():
+    for flag, message in _CACHE_WARNINGS.items():
         if status & flag:
             warnings.warn(message, stacklevel=1)
 

@@ -26,5 +26,5 @@ def read_bandwidth(size: int = 1 << 30) -> float:
 def multiply_peak() -> float:
     """int8 multiply-adds per second from registers, with the active instruction set."""
     count = ctypes.c_int64()
-    seconds = _best_seconds(lambda: call("lowbit_multiply_peak", 10_000_000, count))
+    seconds = _best_seconds(lambda: call("lowbit_multiply_peak", 10_000_000, ctypes.byref(count)))
     return count.value / seconds

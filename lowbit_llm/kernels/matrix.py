@@ -25,7 +25,8 @@ def quantize_rows(
         or not 0 <= first_row <= end <= matrix.rows
     ):
         raise ValueError(f"rows {first_row} to {end} are not whole panels of {matrix.rows} rows")
-    rounding = structs.Rounding((ctypes.c_float * len(targets))(*targets), len(targets))
+    array = (ctypes.c_float * len(targets))(*targets)
+    rounding = structs.Rounding(ctypes.addressof(array), len(targets))
     if not targets or (feedback is not None and len(targets) % 4):
         raise ValueError("weights cannot be rounded to this format in this way")
     if feedback is not None:
@@ -36,10 +37,10 @@ def quantize_rows(
     call("lowbit_quantize", matrix, rounding, pointer, first_row, len(source))
 
 
-def check_row(embedding: structs.Matrix, token: int) -> None:
-    if not 0 <= token < embedding.rows:
+def check_row(token: int, rows: int) -> None:
+    if not 0 <= token < rows:
         raise IndexError(
-            f"token id {token} is outside this embedding's {embedding.rows} rows. "
+            f"token id {token} is outside this embedding's {rows} rows. "
             "Use the tokenizer that belongs to the model."
         )
 
@@ -52,7 +53,7 @@ def decode_rows(matrix: structs.Matrix, rows: torch.Tensor) -> torch.Tensor:
     output = empty_floats(*rows.shape, matrix.columns)
     if rows.numel():
         for extreme in (rows,) if rows.numel() == 1 else rows.aminmax():
-            check_row(matrix, int(extreme))
+            check_row(int(extreme), matrix.rows)
         call("lowbit_decode_rows", matrix, rows.data_ptr(), rows.numel(), output.data_ptr())
     return output
 

@@ -1,4 +1,4 @@
-"""Memory for cache pages, of which some is kept for the next cache.
+"""Memory for cache pages and recurrent states, of which some is kept for the next ones.
 
 New memory must be faulted in and zeroed by the system while the other threads wait.
 """
@@ -14,7 +14,7 @@ from .memory import allocate_bytes
 KEPT_BYTES = 256 << 20
 
 # Finalizers run on any thread, and in the middle of other calls, so each access is a single step.
-_kept: deque[torch.Tensor] = deque()
+_kept: dict[int, deque[torch.Tensor]] = {}  # by size
 
 
 def recycled_bytes(count: int) -> torch.Tensor:
@@ -26,17 +26,18 @@ def recycled_bytes(count: int) -> torch.Tensor:
 
 
 def _take(count: int) -> torch.Tensor:
-    with suppress(IndexError):
-        while len(block := _kept.pop()) != count:
-            pass
-        return block
+    with suppress(IndexError, KeyError):
+        return _kept[count].pop()
     return allocate_bytes(count)
 
 
 def _keep(block: torch.Tensor) -> None:
-    """Keeps blocks of the latest size only, so that counting them gives their bytes."""
-    with suppress(IndexError):
-        if len(_kept[-1]) != len(block):
-            _kept.clear()
-    if (len(_kept) + 1) * len(block) <= KEPT_BYTES:
-        _kept.append(block)
+    """At the limit, blocks of other sizes go first: they may be another model's."""
+    sizes = _kept.copy()
+    total = len(block) + sum(size * len(blocks) for size, blocks in sizes.items())
+    for size, blocks in sizes.items():
+        with suppress(IndexError):
+            while total > KEPT_BYTES and size != len(block):
+                total -= len(blocks.pop())
+    if total <= KEPT_BYTES:
+        _kept.setdefault(len(block), deque()).append(block)

@@ -1,135 +1,64 @@
-"""The structs and constants of csrc/api.h, which documents their fields."""
+"""The constants, enums, structs and functions of the C interface, read from its headers.
 
-from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_int64, c_void_p
+`kGroupSize` becomes GROUP_SIZE, and `ScaleType::kHalf` ScaleType.HALF. Structs keep their names.
+"""
+
+import ctypes
+import re
+from collections.abc import Iterator
 from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-GROUP_SIZE = 64
-GROUPS_PER_FACTOR = 4
-PANEL_ROWS = 16
-PAGE_TOKENS = 64
-MAX_HEAD_SIZE = 256
-MAX_ADAPTER_RANK = 256
+_HEADERS = [Path(__file__).parent / "csrc" / name for name in ("format.h", "ops.h", "api.h")]
+_TEXT = re.sub(r"//.*", "", "".join(header.read_text("utf-8") for header in _HEADERS))
 
-
-class ScaleType(IntEnum):
-    HALF, FLOAT, BYTE, EXPONENT = range(4)
-
-
-class Minimum(IntEnum):
-    NONE, PLAIN, IN_STEPS = range(3)
+_types: dict[str, Any] = {
+    "int": ctypes.c_int,
+    "int8_t": ctypes.c_int8,
+    "int32_t": ctypes.c_int32,
+    "int64_t": ctypes.c_int64,
+    "float": ctypes.c_float,
+}
 
 
-class Activation(IntEnum):
-    SILU, GELU_TANH, CLAMPED_SWISH = range(3)
+def _python_name(constant: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", constant.removeprefix("k")).upper()
 
 
-class Format(Structure):
-    _fields_ = [
-        ("bits", c_int32),
-        ("parts", c_int32),
-        ("scale_type", c_int32),
-        ("minimum", c_int32),
-        ("rotated", c_int32),
-        ("level_bound", c_int32),
-        ("headroom", c_float),
-        ("levels", c_int8 * 16),
-    ]
+def _declared(declaration: str) -> Iterator[tuple[str, Any]]:
+    """The names and types in a declaration such as `const float *cos, *sin`."""
+    base, declarators = re.findall(r"(\w+)(.*)", re.sub(r"\bconst\b", "", declaration), re.S)[0]
+    for stars, name, length in re.findall(r"([*\s]*)(\w+)(?:\[(\w+)\])?", declarators):
+        kind = _types.get(base)
+        if "*" in stars:
+            is_struct = kind is not None and issubclass(kind, ctypes.Structure)
+            kind = ctypes.POINTER(_types[base]) if is_struct else ctypes.c_void_p
+        assert kind is not None, declaration
+        count = length and (int(length) if length.isdigit() else globals()[_python_name(length)])
+        yield name, kind * count if count else kind
 
 
-class Adapter(Structure):
-    _fields_ = [("down", c_void_p), ("up", c_void_p), ("rank", c_int32), ("scale", c_float)]
+def _define_all() -> None:
+    for name, value in re.findall(r"constexpr int (\w+) = (\d+);", _TEXT):
+        globals()[_python_name(name)] = int(value)
+    for name, body in re.findall(r"enum (?:class )?(\w+) : int32_t {(.*?)}", _TEXT, re.S):
+        members = enumerate(re.findall(r"(k\w+)(?: = (\d+))?", body))
+        values = {_python_name(member): int(given or place) for place, (member, given) in members}
+        globals()[name], _types[name] = IntEnum(name, values, module=__name__), ctypes.c_int32  # type: ignore[misc]
+    for name, body in re.findall(r"struct (\w+) {(.*?);\s*}", _TEXT, re.S):
+        fields = [field for declaration in body.split(";") for field in _declared(declaration)]
+        globals()[name] = _types[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-class Matrix(Structure):
-    _fields_ = [
-        ("format", Format),
-        ("rows", c_int64),
-        ("columns", c_int64),
-        ("input_scale", c_void_p),
-        ("input_order", c_void_p),
-        ("panels", c_void_p),
-        ("bias", c_void_p),
-        ("adapter", Adapter),
-    ]
+_define_all()
 
+# The argument types of each function that returns a Status.
+SIGNATURES = {
+    name: [kind for argument in arguments.split(",") for _, kind in _declared(argument)]
+    for name, arguments in re.findall(r"LOWBIT_API int (\w+)\((.*?)\)", _TEXT, re.S)
+}
 
-class Rounding(Structure):
-    _fields_ = [
-        ("targets", POINTER(c_float)),
-        ("target_count", c_int64),
-        ("feedback", c_void_p),
-        ("feedback_stride", c_int64),
-    ]
+if TYPE_CHECKING:
 
-
-class Norm(Structure):
-    _fields_ = [("weight", c_void_p), ("epsilon", c_float), ("weight_offset", c_float)]
-
-
-class Attention(Structure):
-    _fields_ = [
-        ("heads", c_int32),
-        ("kv_heads", c_int32),
-        ("head_size", c_int32),
-        ("window", c_int32),
-        ("scale", c_float),
-        ("soft_cap", c_float),
-        ("int8_cache", c_int32),
-        ("cache_layer", c_int32),
-    ]
-
-
-class Sequence(Structure):
-    _fields_ = [("pages", POINTER(c_void_p)), ("past", c_int64), ("tokens", c_int64)]
-
-
-class Experts(Structure):
-    _fields_ = [
-        ("gate_up", Matrix),
-        ("down", Matrix),
-        ("count", c_int32),
-        ("per_token", c_int32),
-        ("hidden_size", c_int32),
-        ("activation", c_int32),
-    ]
-
-
-class Router(Structure):
-    _fields_ = [("weight", c_void_p), ("renormalize", c_int32)]
-
-
-class Layer(Structure):
-    _fields_ = [
-        ("attention_norm", Norm),
-        ("query_norm", Norm),
-        ("key_norm", Norm),
-        ("attention_output_norm", Norm),
-        ("mlp_norm", Norm),
-        ("mlp_output_norm", Norm),
-        ("qkv", Matrix * 3),
-        ("attention_output", Matrix),
-        ("gate_up", Matrix * 2),
-        ("down", Matrix),
-        ("qkv_count", c_int32),
-        ("gate_up_count", c_int32),
-        ("attention", Attention),
-        ("rotary_table", c_int32),
-        ("rotary_interleaved", c_int32),
-        ("activation", c_int32),
-        ("router", Router),
-        ("experts", Experts),
-    ]
-
-
-class RotaryTable(Structure):
-    _fields_ = [("cos", c_void_p), ("sin", c_void_p), ("size", c_int64)]
-
-
-class Batch(Structure):
-    _fields_ = [
-        ("hidden", c_void_p),
-        ("sequences", POINTER(Sequence)),
-        ("sequence_count", c_int64),
-        ("rotary", POINTER(RotaryTable)),
-        ("finished_tokens", c_int64),
-    ]
+    def __getattr__(name: str) -> Any: ...

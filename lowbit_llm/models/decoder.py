@@ -2,7 +2,8 @@
 
 import os
 import threading
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import logging
 
-from ..kernels.layers import Rotary
 from ..kernels.memory import return_freed_memory
-from ..nn.cache import PagedLayer, adopt
+from ..nn.batch_state import BatchState
+from ..nn.cache import adopt
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.extend import Transient
-from .call import PackedCall, as_padding_mask, padding_problem
-from .describe import rotary_kinds
+from ..nn.recurrent_layer import RecurrentLayer
+from ..state.program_state import Advance
 from .family import Family
+from .packed_call import PackedCall, Rotary
+from .padding import as_padding_mask, padding_problem
 from .plan import DecoderPlan
 
 logger = logging.get_logger("transformers.lowbit_llm")
@@ -46,25 +49,54 @@ class _LayerRoute:
 
     plan: DecoderPlan
     call: PackedCall
-    cache: Cache
-    fused: dict[int, int]  # id of the layer -> its index
+    advances: list[Advance]
+    cache: Cache | None
+    reasons: list[str | None]
     rotary_count: int
+
+    def own_forward(self, index: int) -> AbstractContextManager[None]:
+        if self.cache is not None and isinstance(layer := self.cache.layers[index], RecurrentLayer):
+            return layer.as_stock_layer(self.cache, self.advances)
+        return nullcontext()
 
 
 class FusedLayer(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, *args: Any, lowbit_route: Any = None, **kwargs: Any
     ) -> Any:
-        index = None if lowbit_route is None else lowbit_route.fused.get(id(self))
-        # Gradients can begin in an earlier layer, such as one with an adapter.
-        if index is None or (hidden_states.requires_grad and torch.is_grad_enabled()):
+        route: _LayerRoute | None = lowbit_route
+        if route is None:
             return super().forward(hidden_states, *args, **kwargs)
-        return lowbit_route.call.run(
-            lowbit_route.plan.stacks[index],
-            lowbit_route.cache.layers[index : index + 1],
-            hidden_states.detach().clone(),
-            [kwargs["position_embeddings"]] * lowbit_route.rotary_count,
-        )
+        index = route.plan.layers.index(self)
+        # Gradients can begin in an earlier layer, such as one with an adapter.
+        if route.reasons[index] or (hidden_states.requires_grad and torch.is_grad_enabled()):
+            with route.own_forward(index):
+                return super().forward(hidden_states, *args, **kwargs)
+        rotary = [kwargs["position_embeddings"]] * route.rotary_count
+        hidden = hidden_states.detach().clone()
+        return route.call.run(route.plan.layer_programs[index], route.advances, hidden, rotary)
+
+
+def _rotary_positions(position_ids: torch.Tensor) -> torch.Tensor:
+    """M-RoPE takes three axes. A fourth before them counts the tokens."""
+    return position_ids[1:] if position_ids.dim() == 3 and len(position_ids) == 4 else position_ids
+
+
+def _packs_sequences(position_ids: torch.Tensor) -> bool:
+    if position_ids.dim() == 3:
+        return len(position_ids) == 4 and _packs_sequences(position_ids[0])
+    return bool((position_ids.diff() != 1).any())
+
+
+@dataclass
+class Fusion:
+    """What a fused decoder keeps beside its modules."""
+
+    family: Family
+    int8_cache: bool
+    plan: Transient = field(default_factory=Transient)
+    last_reasons: Transient = field(default_factory=Transient)  # by layer; None where it was fused
+    known_reasons: frozenset[str | None] = frozenset()  # those that the load has warned of
 
 
 class FusedDecoder(nn.Module):
@@ -77,18 +109,14 @@ class FusedDecoder(nn.Module):
     norm: nn.Module
     gradient_checkpointing: bool
 
-    _lowbit_family: Family
-    _lowbit_int8_cache: bool
-    _lowbit_plan: Transient
-    _lowbit_last_reasons: Transient
+    _lowbit_fusion: Fusion
 
     def fusion_plan(self) -> DecoderPlan:
-        plan = self._lowbit_plan.value
+        fusion = self._lowbit_fusion
+        plan = fusion.plan.value
         if plan is None or not plan.fits(self.layers, self.config):
-            plan = DecoderPlan(
-                self.layers, self.config, self._lowbit_family, self._lowbit_int8_cache
-            )
-            self._lowbit_plan.value = plan
+            plan = DecoderPlan(self.layers, self.config, fusion.family, fusion.int8_cache)
+            fusion.plan.value = plan
         return plan  # type: ignore[no-any-return]
 
     def rotary_tables(self, position_ids: torch.Tensor) -> list[Rotary]:
@@ -96,8 +124,10 @@ class FusedDecoder(nn.Module):
         like = torch.empty(0, dtype=torch.float32)
         with _rotary_lock:
             return [
-                self.rotary_emb(like, position_ids, *([] if kind is None else [kind]))
-                for kind in rotary_kinds(self.config, self._lowbit_family)
+                self.rotary_emb(
+                    like, _rotary_positions(position_ids), *([] if kind is None else [kind])
+                )
+                for kind in self._lowbit_fusion.family.rotary_kinds(self.config)
             ]
 
     def settings_problem(self, options: dict[str, Any]) -> str | None:
@@ -113,7 +143,7 @@ class FusedDecoder(nn.Module):
             return "attention is not causal"
         if options.get("cu_seq_lens_q") is not None:
             return "the input packs several sequences into one row"
-        dropouts = self._lowbit_family.dropouts
+        dropouts = self._lowbit_fusion.family.dropouts
         if self.training and any(getattr(config, name) for name in dropouts):
             return "dropout is active in training mode"
         if self.training and self.gradient_checkpointing:
@@ -122,7 +152,7 @@ class FusedDecoder(nn.Module):
 
     def _checkpointed(self, **inputs: Any) -> Any:
         """Makes no plan, which would copy the adapters after every step and then not be used."""
-        self._lowbit_last_reasons.value = [_CHECKPOINTING] * len(self.layers)
+        self._lowbit_fusion.last_reasons.value = [_CHECKPOINTING] * len(self.layers)
         # Each pass leaves holes between its checkpoints that add up to more than the weights.
         return_freed_memory()
         output = super().forward(use_cache=False, **inputs)
@@ -159,65 +189,64 @@ class FusedDecoder(nn.Module):
         plan = self.fusion_plan()
 
         keeps_cache = cache is not None or use_cache
-        pages = DynamicCache() if cache is None else cache
+        own_cache = DynamicCache() if cache is None else cache
+        state = adopt(own_cache, plan.layout) if plan.uses_own_state else None
         problem, call = self.settings_problem(kwargs), None
-        if not plan.uses_pages or (store := adopt(pages, plan.page_shape)) is None:
-            problem = problem or f"the cache is a {type(pages).__name__} of float tensors"
-            pages = cache
+        if state is None:
+            problem = problem or f"the cache is a {type(own_cache).__name__} of float tensors"
         else:
-            store.require_batch(batch)
-            first: PagedLayer = pages.layers[0]
-            padding = attention_mask
-            if isinstance(padding, dict):
-                window = getattr(self.config, "sliding_window", None)
-                padding = as_padding_mask(padding, window, first.slots, tokens)
-            if mask_problem := padding_problem(first, padding, batch, tokens):
-                store.announce(first.slots, None)
-                problem = problem or mask_problem
-            else:
-                call = PackedCall(first, padding, tokens)
-                if position_ids is None:
-                    position_ids = call.positions()
-                elif (
-                    attention_mask is None and not keeps_cache and (position_ids.diff() != 1).any()
-                ):
-                    problem = problem or "the input packs several sequences into one row"
+            cache = own_cache if keeps_cache else None
+            state.require_batch(batch)
+            call, mask_problem = self._packed_call(state, attention_mask, tokens, plan)
+            problem = problem or mask_problem
+            if position_ids is None:
+                position_ids = None if mask_problem else call.positions()
+            elif attention_mask is None and not keeps_cache and _packs_sequences(position_ids):
+                problem = problem or "the input packs several sequences into one row"
         if hidden.requires_grad and torch.is_grad_enabled():
             problem = problem or "the input needs gradients"
-
         reasons = [reason or problem for reason in plan.reasons_now()]
-        self._report(reasons, is_expected=not plan.is_on_cpu)
-        fused = {id(plan.layers[i]): i for i, reason in enumerate(reasons) if reason is None}
+        self._report(reasons, plan)
+
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, **kwargs}
+        inputs |= {"inputs_embeds": hidden, "use_cache": use_cache, CACHE_ARGUMENT: cache}
+        if state is None or call is None:
+            return super().forward(**inputs)
         wants_states = kwargs.get("output_hidden_states", self.config.output_hidden_states)
-        if plan.whole_stack and not (any(reasons) or wants_states or plan.layers_have_hooks()):
-            assert call is not None and position_ids is not None
-            private = inputs_embeds is None and not self.embed_tokens._forward_hooks
-            hidden = hidden if private else hidden.detach().clone()
-            hidden = call.run(
-                plan.whole_stack, pages.layers, hidden, self.rotary_tables(position_ids)
-            )
-            is_mixture = self._lowbit_family.renormalizes is not None
-            kind = MoeModelOutputWithPast if is_mixture else BaseModelOutputWithPast
-            output = kind(self.norm(hidden), pages if keeps_cache else None)
-            as_dict = kwargs.get("return_dict", self.config.return_dict)
-            return output.to_tuple() if as_dict is False else output
+        if plan.program is None or any(reasons) or wants_states or plan.layers_have_hooks():
+            rotary_count = len(self._lowbit_fusion.family.rotary_kinds(self.config))
+            with state.advancing(tokens, can_log=not any(reasons)) as advances:
+                route = _LayerRoute(plan, call, advances, cache, reasons, rotary_count)
+                return super().forward(**inputs, lowbit_route=route)
 
-        if fused:
-            assert call is not None
-            rotary_count = len(rotary_kinds(self.config, self._lowbit_family))
-            kwargs["lowbit_route"] = _LayerRoute(plan, call, pages, fused, rotary_count)
-        return super().forward(
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            inputs_embeds=hidden,
-            use_cache=use_cache,
-            **{CACHE_ARGUMENT: pages if keeps_cache else None},
-            **kwargs,
+        assert position_ids is not None
+        is_private = inputs_embeds is None and not self.embed_tokens._forward_hooks
+        hidden = hidden if is_private else hidden.detach().clone()
+        with state.advancing(tokens, can_log=True) as advances:
+            hidden = call.run(plan.program, advances, hidden, self.rotary_tables(position_ids))
+        is_moe = hasattr(self.config, "output_router_logits")
+        output = (MoeModelOutputWithPast if is_moe else BaseModelOutputWithPast)(
+            self.norm(hidden), cache
         )
+        as_dict = kwargs.get("return_dict", self.config.return_dict)
+        return output.to_tuple() if as_dict is False else output
 
-    def _report(self, reasons: list[str | None], is_expected: bool) -> None:
-        self._lowbit_last_reasons.value = reasons
-        for reason in () if is_expected else set(reasons) - {None}:
+    def _packed_call(
+        self, state: BatchState, mask: Any, tokens: int, plan: DecoderPlan
+    ) -> tuple[PackedCall, str | None]:
+        """And why the ops cannot apply the mask, if they cannot. Every slot is then a token."""
+        if isinstance(mask, dict):
+            window = getattr(self.config, "sliding_window", None)
+            mask = as_padding_mask(mask, window, state.slots, tokens)
+        problem = padding_problem(state, mask, tokens)
+        return PackedCall(state, None if problem else mask, tokens, plan.chunk_tokens), problem
+
+    def _report(self, reasons: list[str | None], plan: DecoderPlan) -> None:
+        """What held when the model was loaded has been said then."""
+        self._lowbit_fusion.last_reasons.value = reasons
+        for reason in (
+            set(reasons) - {None, *self._lowbit_fusion.known_reasons} if plan.is_on_cpu else ()
+        ):
             logger.warning_once(
                 f"A layer runs transformers' own forward, slower than the fused one, because "
                 f"{reason}. lowbit_llm.explain(model) shows each layer's path."

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from ..nn.extend import Transient, extend, restore
+from ..nn.extend import extend, restore
 from ..nn.same_bits import SameBitsLinear, SameBitsNorm
 from . import find_family
-from .decoder import FusedDecoder, FusedLayer
-from .describe import is_stock
+from .builder import is_stock
+from .decoder import FusedDecoder, FusedLayer, Fusion
 from .family import Family
 
 _DECODER_PARTS = {"embed_tokens", "layers", "rotary_emb", "norm"}
@@ -35,10 +35,7 @@ def keep_soft_caps(model: nn.Module) -> None:
 def fuse(model: nn.Module, int8_cache: bool) -> None:
     for _, decoder, family in list(find_decoders(model)):
         extend(decoder, FusedDecoder)
-        decoder._lowbit_family = family
-        decoder._lowbit_int8_cache = int8_cache
-        decoder._lowbit_plan = Transient()
-        decoder._lowbit_last_reasons = Transient()
+        decoder._lowbit_fusion = Fusion(family, int8_cache)
         for layer in decoder.layers:
             extend(layer, FusedLayer)
         extend(decoder.norm, SameBitsNorm)

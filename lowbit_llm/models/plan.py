@@ -1,23 +1,26 @@
-"""Which layers of a decoder can run natively, kept in step with changes to its modules."""
+"""A decoder's ops, layer by layer, and which of its layers can run them in a given call."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from ..kernels.layers import LayerStack, layer_sizes
-from ..kernels.pages import PageShape
-from .adapters import AdapterWatch
-from .describe import describe_layer
+from ..kernels.chunks import CHUNK_TOKENS, MOE_CHUNK_TOKENS
+from ..ops.definitions import RoutedExperts
+from ..ops.lowering import Segment
+from ..ops.native import NativeProgram
+from ..private_names import global_forward_hooks
+from ..state.layout import Layout
+from .builder import Builder
 from .family import Family
+from .lora import AdapterWatch
+from .watch import Watch, Watched
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
     """transformers leaves its capturing hooks behind; they act only when outputs are asked for."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if global_forward_hooks():
         return True
     return any(
         module._forward_pre_hooks
@@ -29,70 +32,54 @@ def has_hooks(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-class _Watch:
-    """Notices a replaced submodule, parameter or forward. It runs every call, so it loops in C."""
-
-    def __init__(self, root: nn.Module) -> None:
-        slots: list[tuple[dict[str, Any], str]] = []
-        for module in root.modules():
-            slots.append((vars(module), "forward"))
-            slots += [(module._modules, name) for name in module._modules]
-            slots += [(module._parameters, name) for name in module._parameters]
-        self._owners, self._names = zip(*slots, strict=True)
-        self._values = list(map(dict.get, self._owners, self._names))
-        # A loaded adapter adds children.
-        self._children = [
-            each._modules for each in root.modules() if isinstance(each, nn.ModuleDict)
-        ]
-        self._counts = list(map(len, self._children))
-        self._tensors = list(root.parameters())
-        self._pointers = list(map(torch.Tensor.data_ptr, self._tensors))
-        # Loading other bytes into a packed weight can change its format.
-        self._packed = [t for t in self._tensors if t.dtype == torch.int8 and not t.is_inference()]
-        self._versions = list(map(_version_of, self._packed))
-
-    def is_unchanged(self) -> bool:
-        return (
-            all(map(operator.is_, map(dict.get, self._owners, self._names), self._values))
-            and list(map(len, self._children)) == self._counts
-            and list(map(torch.Tensor.data_ptr, self._tensors)) == self._pointers
-            and list(map(_version_of, self._packed)) == self._versions
-        )
+def build_layers(
+    layers: nn.ModuleList, config: Any, family: Family, layout: Layout, watch: Watch | None = None
+) -> list[Builder]:
+    used = list(layers)[: Watched(config, "config", watch).num_hidden_layers]
+    return [
+        Builder(family, config, layout, index, watch).build(layer, is_last=index == len(used) - 1)
+        for index, layer in enumerate(used)
+    ]
 
 
-_version_of = operator.attrgetter("_version")
+def _state_problem(builders: list[Builder], layout: Layout, config: Any) -> str | None:
+    """Layers on their own forward keep their state in our stores too, so each needs one."""
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    for builder in builders:
+        if builder.index in layout.layers:
+            continue
+        if kinds.get(builder.index) == "linear_attention":
+            return f"the state of layer {builder.index} is unknown: {builder.problem}"
+        layout.add_kv(builder.index, builder.kv_spec())
+    return layout.problem
 
 
 class DecoderPlan:
     def __init__(self, layers: nn.ModuleList, config: Any, family: Family, int8: bool) -> None:
-        self._source, self._source_length = layers, len(layers)
-        self._watch, self._adapters = _Watch(layers), AdapterWatch(layers)
-        self.layers = list(layers)[: config.num_hidden_layers]
-        self._configured_layers = config.num_hidden_layers
-        head_size = getattr(config, "head_dim", None)
-        head_size = head_size or config.hidden_size // config.num_attention_heads
-        self.page_shape = PageShape(len(self.layers), config.num_key_value_heads, head_size, int8)
+        self._source, self._config = layers, config
+        self._watch, self._adapters = Watch(layers), AdapterWatch(layers)
+        self.layout = Layout(int8)
+        builders = build_layers(layers, config, family, self.layout, self._watch)
+        self.layers = list(layers)[: len(builders)]
         self.is_on_cpu = all(tensor.is_cpu for tensor in layers.parameters())
-        self.uses_pages = self.is_on_cpu and self.page_shape.is_supported
+        state_problem = _state_problem(builders, self.layout, config)
+        self.uses_own_state = self.is_on_cpu and state_problem is None
 
-        self.stacks: list[LayerStack | None] = []  # one layer each
-        self.reasons: list[str | None] = []
-        self._kept_alive: list[Any] = []
-        described = []
-        for index, layer in enumerate(self.layers):
+        self.segments: dict[int, Segment] = {}
+        self.reasons = [builder.problem or state_problem for builder in builders]
+        for index, builder in enumerate(builders):
             try:
-                struct, tensors = describe_layer(layer, index, config, family, self.page_shape)
+                if self.reasons[index] is None:
+                    self.segments[index] = Segment(builder.ops)
             except ValueError as reason:
-                self.stacks.append(None)
-                self.reasons.append(str(reason))
-            else:
-                described.append(struct)
-                self._kept_alive += tensors
-                self.stacks.append(LayerStack([struct], config.hidden_size, self.page_shape))
-                self.reasons.append(None)
-        self.whole_stack: LayerStack | None = None
-        if not any(self.reasons) and len(set(map(layer_sizes, described))) == 1:
-            self.whole_stack = LayerStack(described, config.hidden_size, self.page_shape)
+                self.reasons[index] = str(reason)
+        self.layer_programs = {
+            index: NativeProgram([segment], self.layout) for index, segment in self.segments.items()
+        }
+        is_whole = bool(builders) and not any(self.reasons)
+        self.program = NativeProgram([*self.segments.values()], self.layout) if is_whole else None
+        is_moe = any(isinstance(op, RoutedExperts) for builder in builders for op in builder.ops)
+        self.chunk_tokens = MOE_CHUNK_TOKENS if is_moe else CHUNK_TOKENS
 
         self._parts = [list(layer.modules())[1:] for layer in self.layers]
         self._parameters = [list(layer.parameters()) for layer in self.layers]
@@ -105,8 +92,7 @@ class DecoderPlan:
     def fits(self, layers: nn.ModuleList, config: Any) -> bool:
         return (
             layers is self._source
-            and len(layers) == self._source_length
-            and config.num_hidden_layers == self._configured_layers
+            and config is self._config
             and self._watch.is_unchanged()
             and self._adapters.is_unchanged()
         )

@@ -1,4 +1,4 @@
-"""The KV cache: layers for transformers' DynamicCache that keep 16-bit or int8 pages."""
+"""Layers for transformers' DynamicCache that keep their state in a BatchState."""
 
 from typing import Any
 
@@ -10,25 +10,28 @@ from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
 )
 
 from ..kernels import attention as kernels
-from ..kernels.pages import PageShape
-from .kv_store import KVStore
+from ..state.layout import KV, Layout
+from .batch_state import BatchState
+from .batch_view import BatchView
 from .lazy import LazyTensor
+from .recurrent_layer import RecurrentLayer
 
 
 class CachedStates(LazyTensor):
     """Keys or values that stay in their pages if plain causal SDPA is all that reads them.
 
-    Details: the store, the layer's place in it, and 0 for keys or 1 for values.
+    Details: the BatchState, the layer, and 0 for keys or 1 for values.
     """
 
     write_error = "Cached keys and values cannot be changed in place. Assign to `keys` or `values`."
 
     def materialize(self) -> torch.Tensor:
-        store, layer, field = self.details
-        return store.read(layer, self.shape[2], field)  # type: ignore[no-any-return]
+        state, layer, field = self.details
+        return state.read(layer, self.shape[2], field)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,14 +55,14 @@ def _attend_in_pages(
     """SDPA by the native kernel, or None where the call means something else."""
     if not (isinstance(key, CachedStates) and isinstance(value, CachedStates)):
         return None
-    (store, layer, _), (batch, heads, tokens, size), slots = key.details, query.shape, key.shape[2]
+    (state, layer, _), (batch, heads, tokens, size), slots = key.details, query.shape, key.shape[2]
     applies = (
-        (key.details, value.details) == ((store, layer, 0), (store, layer, 1))
+        (key.details, value.details) == ((state, layer, 0), (state, layer, 1))
         and attn_mask is None
         and dropout_p == 0
-        and store.real is None
+        and state.real is None
         and (tokens == slots if is_causal else tokens == 1)
-        and batch == len(store.rows)
+        and batch == len(state.rows)
         and (enable_gqa or heads == key.shape[1])
         and query.dtype == torch.float32
         and not query.requires_grad
@@ -69,94 +72,55 @@ def _attend_in_pages(
     queries = query.transpose(1, 2).reshape(-1, heads, size).contiguous()
     pasts, counts = [slots - tokens] * batch, [tokens] * batch
     scale = size**-0.5 if scale is None else scale
-    output = kernels.attend(store.rows, layer, pasts, counts, queries, scale)
+    place = state.layout.kv[layer]
+    pages = [row.pools[place.pool] for row in state.rows]
+    output = kernels.attend(pages, place.index_in_pool, pasts, counts, queries, scale)
     return output.view(batch, tokens, heads, size).transpose(1, 2)
 
 
-class PagedLayer(CacheLayerMixin):
-    """One layer of a KVStore. It grows page by page, and `deepcopy` shares the pages.
+class PagedLayer(BatchView, CacheLayerMixin):
+    """One layer's keys and values. It grows page by page, and `deepcopy` shares the pages."""
 
-    Sliding-window layers keep their whole past too, so any cache can be cropped.
-    """
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-    device = torch.device("cpu")
-    dtype = torch.float32
-
-    def __init__(self, store: KVStore, index: int) -> None:
-        self.store, self.index, self.slots = store, index, 0
-
-    @property
-    def is_initialized(self) -> bool:
-        return self.slots > 0
+    @classmethod
+    def alone(cls, kv_heads: int, head_size: int, int8: bool) -> "PagedLayer":
+        return cls(BatchState(Layout.of_one_layer(KV(kv_heads, head_size, 0), int8)), 0)
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self.store.lend(self.index, self.slots, 0)
+        return self.batch.lend(self.index, 0)
 
     @keys.setter
     def keys(self, states: torch.Tensor) -> None:
-        self.store.replace(self.index, self.slots, 0, states)
+        self.batch.replace(self.index, 0, states)
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self.store.lend(self.index, self.slots, 1)
+        return self.batch.lend(self.index, 1)
 
     @values.setter
     def values(self, states: torch.Tensor) -> None:
-        self.store.replace(self.index, self.slots, 1, states)
+        self.batch.replace(self.index, 1, states)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        self.store.require_batch(len(key_states))
+        self.batch.require_batch(len(key_states))
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """For a layer on its own forward. States are [batch, kv_heads, tokens, head_size]."""
-        store, past, end = self.store, self.slots, self.slots + key_states.shape[2]
-        store.require_batch(len(key_states))
-        store.write(self.index, past, key_states, value_states)
-        self.slots = end
+        batch, past = self.batch, self.get_seq_length()
+        batch.append(self.index, key_states, value_states)
 
         def everything(field: int, new: torch.Tensor) -> torch.Tensor:
             if new.requires_grad or new.dtype != torch.float32:
-                return torch.cat((store.read(self.index, past, field).to(new.dtype), new), dim=2)
-            return CachedStates((*new.shape[:2], end, new.shape[3]), store, self.index, field)
+                return torch.cat((batch.read(self.index, past, field).to(new.dtype), new), dim=2)
+            shape = *new.shape[:2], past + new.shape[2], new.shape[3]
+            return CachedStates(shape, batch, self.index, field)
 
         return everything(0, key_states), everything(1, value_states)
 
-    def get_seq_length(self) -> int:
-        return self.slots
-
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.slots + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    # A Cache calls each of the following on every layer; the first acts on the shared store.
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"crop(-n) removes n tokens; {tokens_to_remove} is not negative.")
-        self.slots = max(0, self.slots + int(tokens_to_remove))
-        if self.index == 0:
-            self.store.truncate(self.slots)
-
-    def reset(self) -> None:
-        self.crop(-self.slots)
-
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.index == 0 and self.slots:
-            self.store.select(indices)
-
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.store.rows)).repeat_interleave(repeats))
+        return self.get_seq_length() + query_length, 0
 
 
 class PagedOnFirstUse(DynamicLayer):
@@ -169,11 +133,11 @@ class PagedOnFirstUse(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        shape = PageShape(1, key_states.shape[1], key_states.shape[-1], self.int8)
+        paged = PagedLayer.alone(key_states.shape[1], key_states.shape[-1], self.int8)
         alike = key_states.dim() == 4 and key_states.shape == value_states.shape
         layer: CacheLayerMixin
-        if alike and shape.is_supported and key_states.is_cpu:
-            layer = PagedLayer(KVStore(shape), 0)
+        if alike and paged.batch.layout.problem is None and key_states.is_cpu:
+            layer = paged
         elif self.int8:
             raise ValueError(
                 f'kv_cache="int8" cannot hold this model\'s keys of shape '
@@ -192,29 +156,34 @@ def is_plain_dynamic(cache: object) -> bool:
     return type(cache).update is DynamicCache.update and not cache.offloading
 
 
-def adopt(cache: Cache, shape: PageShape) -> KVStore | None:
-    """The cache's store. An empty DynamicCache is given one; other caches have none."""
+def batch_of(cache: Cache) -> BatchState | None:
+    """The BatchState that holds all of the cache's layers, if one does."""
     layers = getattr(cache, "layers", [])
-    if layers and isinstance(layers[0], PagedLayer) and layers[0].store.shape.layers == len(layers):
-        store = layers[0].store
-        if store.shape != shape:
+    batch = layers[0].batch if layers and isinstance(layers[0], BatchView) else None
+    is_shared = all(getattr(layer, "batch", None) is batch for layer in layers)
+    return batch if batch and is_shared and len(batch.layout.layers) == len(layers) else None
+
+
+def adopt(cache: Cache, layout: Layout) -> BatchState | None:
+    """The cache's BatchState. An empty DynamicCache is given one; other caches have none."""
+    if (batch := batch_of(cache)) is not None:
+        if batch.layout is not layout and batch.layout != layout:
             raise ValueError(
-                f"This cache holds {store.shape} and the model needs {shape}. "
-                "Pass a cache that this model returned, or none."
+                f"This cache has other layers than the model needs: {[*batch.layout.pools]} and "
+                f"not {[*layout.pools]}. Pass a cache that this model returned, or none."
             )
-        shared = all(getattr(layer, "store", None) is store for layer in layers)
-        return store if shared else None
-    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    if not is_plain_dynamic(cache) or not plain or cache.get_seq_length():
+        return batch
+    stock = DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+    if not is_plain_dynamic(cache) or not all(type(layer) in stock for layer in cache.layers):
         return None
-    store = KVStore(shape)
-    cache.layers = [PagedLayer(store, index) for index in range(shape.layers)]
-    return store
-
-
-def holds_every_token(cache: Cache) -> bool:
-    """Whether all layers keep keys and values token by token, as opposed to a running state."""
-    return all(type(layer) in (PagedLayer, PagedOnFirstUse, DynamicLayer) for layer in cache.layers)
+    if any(layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)):
+        return None
+    batch = BatchState(layout)
+    cache.layers = [
+        (PagedLayer if index in layout.kv else RecurrentLayer)(batch, index)
+        for index in range(len(layout.layers))
+    ]
+    return batch
 
 
 def page_plain_layers(cache: Cache, int8: bool) -> None:

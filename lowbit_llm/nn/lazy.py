@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..private_names import tree_leaves, tree_map_only
 
 
 class LazyTensor(torch.Tensor):

@@ -52,7 +52,7 @@ def unused_tensors(
     modules = dict(model.named_modules(remove_duplicate=False))
     buffers = dict(model.named_buffers(remove_duplicate=False))
     text = model.config.get_text_config()
-    predictors = getattr(text, "num_nextn_predict_layers", 0) or getattr(text, "num_mtp_layers", 0)
+    mtp_layers = getattr(text, "num_nextn_predict_layers", 0) or getattr(text, "num_mtp_layers", 0)
     prefix, zero_biases = model.base_model_prefix, dict[str, bool]()
 
     def matters(name: str) -> bool:
@@ -69,8 +69,8 @@ def unused_tensors(
             return False
         if isinstance(owner, torch.nn.ModuleList) and child.isdigit():
             is_layers = len(owner) == getattr(text, "num_hidden_layers", None)
-            is_predictor = is_layers and int(child) < len(owner) + (predictors or 0)
-            return not (may_cut_layers or is_predictor)
+            is_mtp = is_layers and int(child) < len(owner) + (mtp_layers or 0)
+            return not (may_cut_layers or is_mtp)
         if _OTHER_PARTS.fullmatch(child):
             return False
         if owner is model.base_model or owner is model:  # perhaps a part of another class

@@ -16,6 +16,7 @@ from ..nn.experts import install_packed_stack
 from ..nn.layers import PACKABLE, install_packed
 from ..nn.sources import Source
 from ..nn.stacks import stack_names, stack_shape
+from ..private_names import forget_weight_conversions, on_loading_report
 from .completeness import absent_tensors, unused_error, unused_tensors
 from .conversion import convert_model
 from .lazy_experts import keep_experts_apart
@@ -117,7 +118,7 @@ class LowBitQuantizer(HfQuantizer):
         self, model: Any, tokenizer: Any, documents: dict[str, Document] | None
     ) -> None:
         # A saved checkpoint has the model's own tensor names, whatever layout it came from.
-        model._weight_conversions = []
+        forget_weight_conversions(model)
         fresh = {name for name, parameter in model.named_parameters() if not _was_loaded(parameter)}
         if self.pre_quantized:
             self._install_packed(model)
@@ -154,17 +155,13 @@ class LowBitQuantizer(HfQuantizer):
     def _check_report(
         self, model: Any, stored: Callable[[], dict[str, torch.Tensor]], may_cut_layers: bool
     ) -> None:
-        """transformers shows a quantizer no loading report, so this meets it on its way."""
-
-        def adjust_and_check(report: Any, *args: Any, **kwargs: Any) -> None:
-            del model._adjust_missing_and_unexpected_keys
-            model._adjust_missing_and_unexpected_keys(report, *args, **kwargs)
+        def check(report: Any) -> None:
             if unused := unused_tensors(model, report.unexpected_keys, stored, may_cut_layers):
                 raise unused_error(unused, model, self.source_name)
             if absent := absent_tensors(model, report.missing_keys):
                 raise self._mismatch(min(absent), "it is missing")
 
-        model._adjust_missing_and_unexpected_keys = adjust_and_check
+        on_loading_report(model, check)
 
     def _install_packed(self, model: nn.Module) -> None:
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):

@@ -1,6 +1,7 @@
 """Chooses which weights are packed, and in which format."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -8,8 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from ..formats import FORMATS, Format
 from ..models.patch import find_decoders
+from ..models.plan import build_layers
 from ..nn.layers import PACKABLE, float_matrix
 from ..nn.stacks import is_float_stack, stack_names
+from ..ops.definitions import Attend, WriteKV
+from ..state.layout import Layout
 from .config import LowBitConfig
 from .weight import Weight
 
@@ -128,20 +132,23 @@ def _apply_family_facts(model: nn.Module, weights: list[Weight]) -> None:
     """Links the weights that share an input, and favours those that measure most sensitive."""
     by_name = {weight.name: weight for weight in weights}
 
-    def find(layer: str, paths: tuple[str, ...]) -> list[Weight]:
-        names = [f"{layer}.{path}.weight".lstrip(".") for path in paths]
-        return [by_name[name] for name in names if name in by_name]
+    def find(layer: str, names: Iterable[str]) -> list[Weight]:
+        paths = [f"{layer}.{name}.weight".lstrip(".") for name in names]
+        return [by_name[path] for path in paths if path in by_name]
 
     for prefix, decoder, family in find_decoders(model):
-        for index in range(len(decoder.layers)):
-            layer = f"{prefix}.layers.{index}"
-            qkv = find(layer, family.qkv)
-            for siblings in (qkv, find(layer, family.gate_up)):
+        for built in build_layers(decoder.layers, decoder.config, family, Layout(int8=False)):
+            layer, steps = f"{prefix}.layers.{built.index}", [None, *built.ops, None]
+            for before, op, after in zip(steps, built.ops, steps[2:], strict=False):
+                linears = getattr(op, "weights", None) or getattr(op, "gate_up", ())
+                siblings = find(layer, (linear.name for linear in linears))
                 for weight in siblings:
                     weight.input_name = siblings[0].name
-            # With grouped heads the values' projection is small, and many heads read its error.
-            if len(qkv) == 3:
-                _add_bits(qkv[2], 2 if qkv[2].shape < qkv[0].shape else 1)
-            if index < len(decoder.layers) // 3:
-                for weight in find(layer, (family.attention_output,)):
-                    _add_bits(weight, 1)
+                # With grouped heads the values' projection is small, and many heads read its error.
+                if isinstance(after, WriteKV) and len(siblings) == 3:
+                    _add_bits(siblings[2], 2 if siblings[2].shape < siblings[0].shape else 1)
+                if isinstance(before, Attend) and built.index < len(decoder.layers) // 3:
+                    for weight in siblings:
+                        _add_bits(weight, 1)
+            for weight in find(layer, built.gates):
+                _add_bits(weight, 3)

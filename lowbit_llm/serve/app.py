@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..batching.scheduler import Scheduler
+from ..generation.runtime import LanguageModel
 from .engine import Engine
 from .exchange import Exchange
 from .grammar_trial import STACK_BYTES
@@ -42,7 +43,7 @@ class Settings:
 
 
 class Service:
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Any, settings: Settings) -> None:
         self._settings, self._started = settings, int(time.time())
         scheduler = Scheduler(
             model, settings.max_streams, settings.cache_budget, settings.prefill_tokens
@@ -167,7 +168,7 @@ class Service:
         return Response(json.dumps(error.body), error.status, headers, "application/json")
 
 
-def create_app(model: Any, tokenizer: Any, settings: Settings) -> FastAPI:
+def create_app(model: LanguageModel, tokenizer: Any, settings: Settings) -> FastAPI:
     service = Service(model, tokenizer, settings)
 
     @asynccontextmanager

@@ -30,11 +30,11 @@ class Metrics:
                 "Steps whose replies had to run one by one",
                 lambda: scheduler.shared_pass_failures,
             ),
-            ("cache_budget_bytes", "For all KV caches", lambda: pool.capacity * pool.token_bytes),
+            ("cache_budget_bytes", "For all KV caches", lambda: pool.budget),
             (
                 "cache_bytes",
                 "KV caches in use or kept for their prefixes",
-                lambda: (scheduler.used_tokens + pool.idle_tokens) * pool.token_bytes,
+                lambda: scheduler.used_bytes + pool.idle_bytes,
             ),
         ):
             Gauge(name, meaning, **ours).set_function(read)

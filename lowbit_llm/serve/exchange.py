@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..batching.job import Job, Listener
-from ..chat.token_stream import PrefillProgress
+from ..replies.token_stream import PrefillProgress
 from .engine import Engine
 from .planner import Choice
 from .protocol import ApiError

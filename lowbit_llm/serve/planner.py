@@ -18,8 +18,9 @@ from transformers.utils.chat_parsing import ResponseParser
 from ..batching.job import Job, Listener, check_prompt, decode_continuation, plan_reply
 from ..chat.dialect import dialect_of
 from ..chat.history import Message
-from ..chat.options import WindowFullError
 from ..chat.template import Template
+from ..generation.runtime import LanguageModel
+from ..replies.options import WindowFullError
 from . import tools
 from .grammar import Constraint, byte_vocabulary, compile_grammar, json_rule
 from .protocol import (
@@ -86,7 +87,9 @@ def _format_rules(request: GenerationRequest) -> str | None:
 
 
 class Planner:
-    def __init__(self, model: Any, tokenizer: Any, limit: int, drafting: dict[str, Any]) -> None:
+    def __init__(
+        self, model: LanguageModel, tokenizer: Any, limit: int, drafting: dict[str, Any]
+    ) -> None:
         """`drafting`: options of `generate` that choose the speculation."""
         self._model, self._tokenizer = model, tokenizer
         self._limit, self._drafting = limit, drafting

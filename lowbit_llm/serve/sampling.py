@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..generation.runtime import LanguageModel
 from .protocol import ApiError, GenerationRequest
 
 # Dividing by less would overflow, and changes nothing that greedy search does not.
@@ -39,7 +40,7 @@ class _BiasAndPenalties:
 
 
 def generate_options(
-    request: GenerationRequest, model: Any, defaults: dict[str, Any]
+    request: GenerationRequest, model: LanguageModel, defaults: dict[str, Any]
 ) -> dict[str, Any]:
     """What the request leaves open comes from `defaults`, the model's config, or else OpenAI."""
     names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "lookahead"

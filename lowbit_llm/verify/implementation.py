@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ..generation.steppers import rope_boundary, use_pages
+from ..generation.caches import use_pages
+from ..generation.rope import rope_boundary
+from ..loading.explain import explain
 from ..models.decoder import FusedDecoder
-from ..nn.cache import holds_every_token
+from ..nn.cache import PagedLayer, batch_of
 from ..nn.packed_module import HoldsPacked
-from ..report import explain
+from ..nn.stock_state import StockState
 from .reference import RoundingCache, dequantized_twin, round_inputs, unfused_twin
 from .results import Check, Parting
 from .trace import Trace, find_stages, last_logits_only, trace
@@ -104,8 +106,8 @@ def _chunks(model: Any, tokens: int, sizes: list[int]) -> list[int]:
 
 def _takes_any_chunks(model: Any) -> bool:
     cache = _new_cache(model)
-    cache.layers = [layer for layer in cache.layers if not getattr(layer, "is_sliding", False)]
-    return holds_every_token(cache)
+    layers = [layer for layer in cache.layers if not getattr(layer, "is_sliding", False)]
+    return batch_of(cache) is not None or not StockState(layers).is_recurrent
 
 
 def _long_prompt(tokenizer: Any, filler: str, tokens: int) -> list[int]:
@@ -181,9 +183,12 @@ def _check_generation(
 
 def _cache_differences(layers: Any, pairs: Any) -> Iterator[tuple[str, int]]:
     for layer, (stepped, whole) in zip(layers, pairs, strict=True):
+        if not isinstance(stepped, PagedLayer):
+            continue
         tokens = min(stepped.get_seq_length(), whole.get_seq_length())
         differs = torch.zeros(tokens, dtype=torch.bool)
         for ours, expected in ((stepped.keys, whole.keys), (stepped.values, whole.values)):
+            assert ours is not None
             differs |= (ours[0, :, :tokens] != expected[0, :, :tokens]).any(-1).any(0)
         if differs.any():
             yield f"the cache of {layer.name}", int(differs.nonzero()[0])

@@ -10,6 +10,7 @@ from torch import nn
 from transformers.cache_utils import DynamicCache
 
 from ..formats import PackedWeight, reference
+from ..generation.runtime import runtime_of
 from ..kernels import matrix as kernels
 from ..kernels.memory import evict, is_file_backed
 from ..models.patch import unfuse
@@ -56,7 +57,7 @@ def unfused_twin(model: Any) -> Any:
     """Shares the model's weights, and runs transformers' own forwards and cache."""
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     unfuse(twin)
-    twin._lowbit_cache_format = None
+    runtime_of(twin).cache_format = None
     return twin
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..auto import AutoModelForCausalLM
 from ..checkpoints.folder import check_source
 from ..checkpoints.foreign import stored_quantization
 from ..formats import find_format
+from ..generation.runtime import origin_of
+from ..loading.auto import AutoModelForCausalLM
 from ..nn.packed_module import is_low_bit
 from ..quantize.texts import Texts, read_texts, to_windows
 from .cost import Original
@@ -27,7 +28,7 @@ _FEWEST_TOKENS, _DEFAULT_TOKENS = 64, 2048
 
 def _float_source(model: Any) -> str | None:
     """The checkpoint that the model was converted from, if it was in this process."""
-    origin = model._lowbit_origin
+    origin = origin_of(model)
     if origin.is_lost:
         return None
     try:
@@ -67,7 +68,7 @@ def verify(
         )
     if tokens < _FEWEST_TOKENS or (long_tokens and long_tokens < 2 * _FEWEST_TOKENS):
         raise ValueError("tokens must be 64 or more, and long_tokens 128 or more, or 0.")
-    origin = model._lowbit_origin
+    origin = origin_of(model)
     tokenizer = origin.tokenizer if tokenizer is None else tokenizer
     if tokenizer is None:
         raise ValueError("This model's checkpoint has no tokenizer. Pass one.")

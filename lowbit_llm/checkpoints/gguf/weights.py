@@ -17,7 +17,7 @@ from ...nn.sources import (
     stacked_rows,
 )
 from ..leftovers import UnsupportedError
-from ..prediction_layer import JOINT, QWEN_TYPES
+from ..mtp_tensors import JOINT, QWEN_TYPES
 from .blocks import matrix_of
 from .container import GGUFFile
 from .delta_net import take_delta_net
@@ -234,7 +234,7 @@ def read_weights(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
 
 
 def read_prediction_block(file: GGUFFile, config: Any) -> dict[str, torch.Tensor]:
-    """The block after the last layer, as `read_prediction_layer` gives it. Empty without one."""
+    """The block after the last layer, as `read_mtp_tensors` gives it. Empty without one."""
     index = config.num_hidden_layers
     prefix = f"blk.{index}."
     with _blaming(file):

@@ -13,7 +13,7 @@ from lowbit_llm.checkpoints.foreign import stored_quantization
 from lowbit_llm.checkpoints.origin import Origin
 from lowbit_llm.checkpoints.plain_module import load_module
 from lowbit_llm.compat.loaders import optimize_model
-from lowbit_llm.model import equip
+from lowbit_llm.loading.equip import equip
 from lowbit_llm.nn.extend import stock_class
 from lowbit_llm.quantize.config import METHOD
 

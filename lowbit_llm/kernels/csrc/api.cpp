@@ -120,17 +120,15 @@ int lowbit_attend(int isa, int threads, const Attention* attention, const Sequen
 }
 
 int lowbit_run_experts(int isa, int threads, const Experts* experts, const float* input,
-                       int64_t tokens, const int64_t* chosen, const float* shares, float* output) {
+                       int64_t tokens, const float* routing, float* output) {
   return on_target(isa, [&](const Target& target) {
-    target.run_experts(threads, *experts, input, tokens, chosen, shares, output);
+    target.run_experts(threads, *experts, input, tokens, routing, output);
   });
 }
 
-int lowbit_run_layers(int isa, int threads, const Layer* layers, int64_t layer_count,
-                      const Batch* batch) {
-  return on_target(isa, [&](const Target& target) {
-    return target.run_layers(threads, layers, layer_count, *batch);
-  });
+int lowbit_run(int isa, int threads, const Op* ops, int64_t count, const Step* step) {
+  return on_target(
+      isa, [&](const Target& target) { return target.run_program(threads, ops, count, *step); });
 }
 
 int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes) {

@@ -9,21 +9,17 @@ constexpr int kMaxAdapterRank = 256;
 
 // Byte scales are int8 multiples of a float16 factor, which kGroupsPerFactor groups share.
 // Exponent scales are two to the power of an int8.
-enum ScaleType : int32_t {
-  kHalfScales = 0,
-  kFloatScales = 1,
-  kByteScales = 2,
-  kExponentScales = 3
-};
+enum class ScaleType : int32_t { kHalf, kFloat, kByte, kExponent };
 constexpr int kGroupsPerFactor = 4;
 // A minimum in steps is stored as a multiple of the scale.
-enum Minimum : int32_t { kNoMinimum = 0, kPlainMinimum = 1, kMinimumInSteps = 2 };
+enum class Minimum : int32_t { kNone, kPlain, kInSteps };
 
 // A weight is scale * level (+ minimum). docs/formats.md describes the bytes.
 struct Format {
   int32_t bits;   // 3 to 5: the low four bits index `levels`; 6 and 8: level = code - 2^(bits - 1)
   int32_t parts;  // scales per group: 1, 2, or without a minimum 4
-  int32_t scale_type, minimum;
+  ScaleType scale_type;
+  Minimum minimum;
   int32_t rotated;      // each group of inputs passes through a Hadamard matrix
   int32_t level_bound;  // the largest |level|
   float headroom;       // above 1, a level plus a paired input fits a byte: see is_paired
@@ -45,5 +41,5 @@ struct Matrix {
   const int32_t* input_order;  // the input that each stored column multiplies, or null
   uint8_t* panels;             // [panel][group][block]
   const float* bias;           // [rows], or null
-  Adapter adapter;             // only lowbit_run_layers applies it
+  Adapter adapter;             // only lowbit_run applies it
 };

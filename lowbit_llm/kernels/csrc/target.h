@@ -12,9 +12,8 @@ struct Target {
   void (*rms_norm)(int, const Norm&, int64_t, const float*, int64_t, float*);
   int (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
   void (*attend)(int, const Attention&, const Sequence*, int64_t, const float*, float*);
-  void (*run_experts)(int, const Experts&, const float*, int64_t, const int64_t*, const float*,
-                      float*);
-  int (*run_layers)(int, const Layer*, int64_t, const Batch&);
+  void (*run_experts)(int, const Experts&, const float*, int64_t, const float*, float*);
+  int (*run_program)(int, const Op*, int64_t, const Step&);
   void (*read_memory)(int, const uint8_t*, int64_t);
   int64_t (*multiply_peak)(int, int64_t);
 };

@@ -1,13 +1,14 @@
 """Gemma 3's text model: normalized heads, and a rotary table for each type of layer."""
 
 from dataclasses import replace
+from functools import partial
 
 from . import gemma2
 
 FAMILY = replace(
     gemma2.FAMILY,
-    query_norm="self_attn.q_norm",
-    key_norm="self_attn.k_norm",
+    layer=partial(gemma2.layer, head_norms=True),
     rotary_per_layer_type=True,
     attention_soft_cap=None,  # the config has the field, but the model does not apply it
+    wrappers=("gemma3",),
 )

@@ -1,11 +1,17 @@
 """GLM-4-0414: GLM with norms on the outputs of attention and the MLP."""
 
-from dataclasses import replace
+from typing import Any
 
-from . import glm
+from ..blocks import attention, gated_mlp
+from ..builder import Builder
+from ..family import Family
 
-FAMILY = replace(
-    glm.FAMILY,
-    attention_output_norm="post_self_attn_layernorm",
-    mlp_output_norm="post_mlp_layernorm",
-)
+
+def layer(b: Builder, m: Any) -> None:
+    x = attention(b, b.norm(b.hidden, m.input_layernorm), m.self_attn, interleaved=True)
+    b.residual(b.norm(x, m.post_self_attn_layernorm))
+    x = gated_mlp(b, b.norm(b.hidden, m.post_attention_layernorm), m.mlp)
+    b.residual(b.norm(x, m.post_mlp_layernorm))
+
+
+FAMILY = Family(layer)

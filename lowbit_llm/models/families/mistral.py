@@ -1,5 +1,14 @@
 """Mistral: Llama with one optional window for all layers."""
 
-from ..family import Family, window_of_config
+from typing import Any
 
-FAMILY = Family(window=window_of_config)
+from ..blocks import pre_norm_layer
+from ..builder import Builder
+from ..family import Family
+
+
+def layer(b: Builder, m: Any) -> None:
+    pre_norm_layer(b, m, window=getattr(b.config, "sliding_window", None))
+
+
+FAMILY = Family(layer)

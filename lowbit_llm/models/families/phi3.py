@@ -1,11 +1,14 @@
-"""Phi-3 and Phi-4: merged projections."""
+"""Phi-3 and Phi-4: Mistral with merged projections."""
 
-from ..family import Family, window_of_config
+from typing import Any
 
-FAMILY = Family(
-    qkv=("self_attn.qkv_proj",),
-    gate_up=("mlp.gate_up_proj",),
-    activation="mlp.activation_fn",
-    window=window_of_config,
-    dropouts=("attention_dropout", "resid_pdrop"),
-)
+from ..blocks import pre_norm_layer
+from ..builder import Builder
+from ..family import Family
+
+
+def layer(b: Builder, m: Any) -> None:
+    pre_norm_layer(b, m, window=getattr(b.config, "sliding_window", None))
+
+
+FAMILY = Family(layer, dropouts=("attention_dropout", "resid_pdrop"))

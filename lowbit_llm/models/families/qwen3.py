@@ -1,5 +1,14 @@
 """Qwen3: each query and key head is normalized."""
 
-from ..family import Family, window_of_layer
+from typing import Any
 
-FAMILY = Family(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm", window=window_of_layer)
+from ..blocks import pre_norm_layer
+from ..builder import Builder
+from ..family import Family
+
+
+def layer(b: Builder, m: Any) -> None:
+    pre_norm_layer(b, m, window=m.self_attn.sliding_window, head_norms=True)
+
+
+FAMILY = Family(layer)

@@ -1,10 +1,14 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in most or all layers."""
 
-from dataclasses import replace
+from typing import Any
 
-from ..family import window_of_config
-from . import qwen3
+from ..blocks import pre_norm_layer
+from ..builder import Builder
+from ..family import Family
 
-FAMILY = replace(
-    qwen3.FAMILY, window=window_of_config, renormalizes=lambda router: bool(router.norm_topk_prob)
-)
+
+def layer(b: Builder, m: Any) -> None:
+    pre_norm_layer(b, m, window=getattr(b.config, "sliding_window", None), head_norms=True)
+
+
+FAMILY = Family(layer)

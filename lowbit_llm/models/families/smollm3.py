@@ -1,5 +1,14 @@
 """SmolLM3: some layers have no rotary embedding."""
 
-from ..family import Family, window_of_layer
+from typing import Any
 
-FAMILY = Family(uses_rotary=lambda attention: bool(attention.use_rope), window=window_of_layer)
+from ..blocks import pre_norm_layer
+from ..builder import Builder
+from ..family import Family
+
+
+def layer(b: Builder, m: Any) -> None:
+    pre_norm_layer(b, m, window=m.self_attn.sliding_window, rotary=bool(m.self_attn.use_rope))
+
+
+FAMILY = Family(layer)

@@ -1,7 +1,7 @@
 """Our Auto classes, with BigDL's arguments too."""
 
-from lowbit_llm import auto
 from lowbit_llm.compat.loaders import BigDLAuto
+from lowbit_llm.loading import auto
 
 __all__ = [
     "AutoModel",

@@ -49,23 +49,35 @@ LOWBIT_INLINE float largest_lane(Floats value) {
   }
 }
 
-inline float dot_product(const float* left, const float* right, int64_t count) {
-  Floats sums[kSumVectors] = {};
+// results[row] = left[row] . right, for left [Rows][count].
+template <int Rows>
+inline void dot_products(const float* left, const float* right, int64_t count, float* results) {
+  Floats sums[Rows][kSumVectors] = {};
   int64_t i = 0;
   for (; i + kSumLanes <= count; i += kSumLanes) {
     LOWBIT_UNROLL
-    for (int part = 0; part < kSumVectors; ++part) {
+    for (int index = 0; index < Rows * kSumVectors; ++index) {
+      const int row = index / kSumVectors, part = index % kSumVectors;
       const int64_t at = i + part * kLanes;
-      sums[part] += load<Floats>(left + at) * load<Floats>(right + at);
+      sums[row][part] += load<Floats>(left + row * count + at) * load<Floats>(right + at);
     }
   }
   LOWBIT_UNROLL
-  for (int part = 0; part < kSumVectors; ++part) {
-    const int64_t at = i + part * kLanes;
-    if (at < count)
-      sums[part] += load_first(left + at, count - at) * load_first(right + at, count - at);
+  for (int row = 0; row < Rows; ++row) {
+    LOWBIT_UNROLL
+    for (int part = 0; part < kSumVectors; ++part) {
+      const int64_t at = i + part * kLanes, rest = count - at;
+      if (rest > 0)
+        sums[row][part] += load_first(left + row * count + at, rest) * load_first(right + at, rest);
+    }
+    results[row] = fold<1>(sums[row])[0];
   }
-  return fold<1>(sums)[0];
+}
+
+inline float dot_product(const float* left, const float* right, int64_t count) {
+  float result;
+  dot_products<1>(left, right, count, &result);
+  return result;
 }
 
 // e^x within 2e-7, relatively. Zero below -60, which keeps slow denormals out of later products.

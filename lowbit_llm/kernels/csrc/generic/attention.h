@@ -106,10 +106,8 @@ struct QueryBlock {
 
   int64_t group() const { return attention->heads / attention->kv_heads; }
   int64_t token(int64_t row) const { return (first_row + row) / group(); }
-  // Floats from the start of [tokens][stride] to a row's head.
-  int64_t offset(int64_t row, int64_t stride) const {
-    const int64_t head = kv_head * group() + (first_row + row) % group();
-    return (first_token + token(row)) * stride + head * attention->head_size;
+  float* find(const Heads& heads, int64_t row) const {
+    return heads.at(first_token + token(row), kv_head * group() + (first_row + row) % group());
   }
   KeyRange visible(int64_t row) const {
     const int64_t end = sequence->past + token(row) + 1;
@@ -185,9 +183,10 @@ void attend_segment(const QueryBlock& block, int64_t segment, AttentionWorkspace
       scale_scores(row, page, head.value_scales(page), range);
     }
     // After a head's last page comes the next head, which follows it in the first page.
-    const Element* next = page + 1 < end_page       ? head.values(page + 1)
-                          : keys.end < all_keys.end ? head.keys(page + 1)
-                                                    : head.values(0) + kPageTokens * size;
+    const Element* next = page + 1 < end_page ? head.values(page + 1)
+                          : keys.end < all_keys.end
+                              ? head.keys(page + 1)
+                              : head.values(all_keys.begin / kPageTokens) + kPageTokens * size;
     run_product(
         Product<Element>{workspace.scores[0] + range.begin - start, kScoreStride,
                          head.values(page) + range.begin % kPageTokens * size, size,
@@ -219,34 +218,33 @@ inline void merge(Partial& merged, const Partial& next, int size) {
 // Attention for one call: shares out blocks of queries or, when those are few, their segments.
 class AttentionRun {
  public:
-  // Takes memory for any layer with the heads of `attention`, and for fewer tokens too.
-  AttentionRun(Scratch& scratch, int threads, const Attention& attention, const Sequence* sequences,
-               int64_t sequence_count) {
+  // Takes memory for fewer tokens too.
+  AttentionRun(Scratch& scratch, int threads, int64_t most_heads_per_kv_head, const Batch& batch) {
     int64_t longest = 0;
-    for (int64_t i = 0; i < sequence_count; ++i)
-      longest = std::max(longest, sequences[i].past + sequences[i].tokens);
+    for (int64_t i = 0; i < batch.count; ++i)
+      longest = std::max(longest, batch.sequences[i].past + batch.sequences[i].tokens);
     segments_ = divide_up(longest, kSegmentKeys);
     most_split_blocks_ = threads > 1 && segments_ > 1 ? kBlocksPerThread * threads : 0;
-    split_rows_ = std::min<int64_t>(kBlockRows, attention.heads / attention.kv_heads);
+    split_rows_ = std::min<int64_t>(kBlockRows, most_heads_per_kv_head);
     workspaces_ = scratch.take<AttentionWorkspace>(threads);
     // Rounded up, so that a growing context seldom allocates.
     partials_ = scratch.take<Partial>(most_split_blocks_ * round_up(segments_, 16) * split_rows_);
   }
 
-  // queries: [tokens][query_stride]; output: [tokens][heads * head_size].
-  void run(Worker& worker, const Attention& attention, const Sequence* sequences,
-           int64_t sequence_count, const float* queries, int64_t query_stride,
-           float* output) const {
+  // The output is multiplied by the sigmoid of `gate`, if there is one.
+  void run(Worker& worker, const Attention& attention, const Batch& batch, const Heads& queries,
+           const Heads& gate, const Heads& output) const {
+    const Sequence* sequences = batch.sequences;
     AttentionWorkspace& workspace = workspaces_[worker.index];
     const int64_t group = attention.heads / attention.kv_heads;
     int64_t blocks = 0, most_rows = 0;
-    for (int64_t i = 0; i < sequence_count; ++i) {
+    for (int64_t i = 0; i < batch.count; ++i) {
       blocks += attention.kv_heads * divide_up(sequences[i].tokens * group, kBlockRows);
       most_rows = std::max(most_rows, sequences[i].tokens * group);
     }
     const auto load_queries = [&](const QueryBlock& block) {
       for (int64_t row = 0; row < block.rows; ++row) {
-        const float* query = queries + block.offset(row, query_stride);
+        const float* query = block.find(queries, row);
         for (int i = 0; i < attention.head_size; i += kLanes) {
           store(workspace.queries[row] + i, load<Floats>(query + i) * attention.scale);
         }
@@ -283,9 +281,11 @@ class AttentionRun {
       }
       for (int64_t row = 0; row < block.rows; ++row) {
         const Partial& merged = workspace.merged[row];
-        float* to = output + block.offset(row, int64_t{attention.heads} * attention.head_size);
+        float* to = block.find(output, row);
+        const float* gates = gate.values ? block.find(gate, row) : nullptr;
         for (int i = 0; i < attention.head_size; i += kLanes) {
-          store(to + i, load<Floats>(merged.weighted + i) / merged.total);
+          const Floats value = load<Floats>(merged.weighted + i) / merged.total;
+          store(to + i, gates ? value * sigmoid(load<Floats>(gates + i)) : value);
         }
       }
     });
@@ -315,9 +315,11 @@ class AttentionRun {
 inline void attend(int threads, const Attention& attention, const Sequence* sequences,
                    int64_t sequence_count, const float* queries, float* output) {
   Scratch scratch;
-  const AttentionRun attention_run(scratch, threads, attention, sequences, sequence_count);
+  const Batch batch(sequences, sequence_count);
+  const AttentionRun attention_run(scratch, threads, attention.heads / attention.kv_heads, batch);
   run_team(threads, [&](Worker& worker) {
-    attention_run.run(worker, attention, sequences, sequence_count, queries,
-                      int64_t{attention.heads} * attention.head_size, output);
+    attention_run.run(worker, attention, batch,
+                      Heads::dense(queries, attention.heads, attention.head_size), {},
+                      Heads::dense(output, attention.heads, attention.head_size));
   });
 }

@@ -37,14 +37,16 @@ void decode_row(const Matrix& matrix, int64_t row, float* output) {
   }
 }
 
+inline void decode_row(const Matrix& matrix, int64_t row, float* output) {
+  with_layout(matrix.format,
+              [&](auto layout) { decode_row<decltype(layout)>(matrix, row, output); });
+}
+
 inline void decode_rows(int threads, const Matrix& matrix, const int64_t* rows, int64_t count,
                         float* output) {
-  with_layout(matrix.format, [&](auto layout) {
-    run_team(count > 1 ? threads : 1, [&](Worker& worker) {
-      worker.share(count, [&](int64_t i) {
-        decode_row<decltype(layout)>(matrix, rows[i], output + i * matrix.columns);
-      });
-    });
+  run_team(count > 1 ? threads : 1, [&](Worker& worker) {
+    worker.share(count,
+                 [&](int64_t i) { decode_row(matrix, rows[i], output + i * matrix.columns); });
   });
 }
 

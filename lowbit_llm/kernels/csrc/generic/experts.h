@@ -1,45 +1,44 @@
 // A mixture of experts. Each choice of an expert by a token is a "slot". Slots are sorted by
 // expert, so that an expert's weights are read once for all its tokens.
 
+// Takes the `chosen` experts with the largest softmax of `scores`, which it overwrites.
+inline void route(float* scores, int count, bool renormalize, float* routing, int chosen) {
+  const float largest = *std::max_element(scores, scores + count);
+  float total = 0, chosen_total = 0;
+  for (int i = 0; i < count; i += kLanes)
+    store_first(scores + i, exponential(load_first(scores + i, count - i) - largest), count - i);
+  for (int i = 0; i < count; ++i) total += scores[i];
+  for (int rank = 0; rank < chosen; ++rank) {
+    float* best = std::max_element(scores, scores + count);
+    routing[chosen + rank] = static_cast<float>(best - scores);
+    chosen_total += routing[rank] = std::exchange(*best, -1.f);
+  }
+  for (int rank = 0; rank < chosen; ++rank) routing[rank] /= renormalize ? chosen_total : total;
+}
+
 class ExpertsRun {
  public:
-  // Without experts it takes no memory to speak of.
+  // Takes memory for any experts that are no larger than these.
   ExpertsRun(Scratch& scratch, int threads, const Experts& experts, int64_t tokens)
       : wide_stride_(spread_stride(2 * experts.down.columns)),
         narrow_stride_(spread_stride(experts.hidden_size)),
         buffers_(scratch, threads, tokens * experts.per_token,
-                 std::max(experts.gate_up.columns, experts.down.columns)),
+                 std::max<int64_t>(experts.hidden_size, experts.down.columns)),
         wide_(scratch.take<float>(tokens * experts.per_token * wide_stride_)),
         narrow_(scratch.take<float>(tokens * experts.per_token * narrow_stride_)),
-        scores_(scratch.take<float>(tokens * experts.count)),
-        shares_(scratch.take<float>(tokens * experts.per_token)),
-        chosen_(scratch.take<int64_t>(tokens * experts.per_token)),
         slot_of_(scratch.take<int64_t>(tokens * experts.per_token)),
         slots_(scratch.take<Slot>(tokens * experts.per_token)),
         busy_(scratch.take<BusyExpert>(experts.count + 1)),
         next_slot_(scratch.take<int64_t>(experts.count + 1)) {}
 
-  void route_and_add(Worker& worker, const Router& router, const Experts& experts,
-                     const float* input, int64_t tokens, float* output) const {
-    const int64_t size = experts.hidden_size;
-    worker.share(experts.count, [&](int64_t expert) {
-      for (int64_t token = 0; token < tokens; ++token) {
-        scores_[token * experts.count + expert] =
-            dot_product(router.weight + expert * size, input + token * size, size);
-      }
-    });
-    worker.share(tokens, [&](int64_t token) { choose(router, experts, token); });
-    run(worker, experts, input, tokens, chosen_, shares_, output, true);
-  }
-
-  void run(Worker& worker, const Experts& experts, const float* input, int64_t tokens,
-           const int64_t* chosen, const float* shares, float* output, bool accumulate) const {
+  void run(Worker& worker, const Experts& experts, const Heads& input, const Heads& routing,
+           const Heads& output, bool accumulate, int64_t tokens) const {
     const int64_t size = experts.hidden_size, width = experts.down.columns,
                   slots = tokens * experts.per_token;
-    worker.share(1, [&](int64_t) { sort_slots(experts, chosen, slots); });
+    worker.share(1, [&](int64_t) { sort_slots(experts, routing, slots); });
     const auto read_input = [&](int64_t slot, int64_t column, int64_t count,
                                 Floats(&values)[kGroupVectors]) {
-      ReadRows{input, size}(slots_[slot].token, column, count, values);
+      input.reader()(slots_[slot].token, column, count, values);
     };
     project_slots(worker, experts.gate_up, 2 * width, slots, read_input, wide_, wide_stride_);
     project_slots(worker, experts.down, size, slots,
@@ -50,10 +49,11 @@ class ExpertsRun {
     worker.share(tokens, [&](int64_t token) {
       for (int64_t at = 0; at < size; at += kLanes) {
         Floats sum = {};
-        for (int64_t i = token * experts.per_token; i < (token + 1) * experts.per_token; ++i) {
-          sum += load_first(narrow_ + slot_of_[i] * narrow_stride_ + at, size - at) * shares[i];
+        for (int rank = 0; rank < experts.per_token; ++rank) {
+          const float* own = narrow_ + slot_of_[token * experts.per_token + rank] * narrow_stride_;
+          sum += load_first(own + at, size - at) * routing.row(token)[rank];
         }
-        float* to = output + token * size + at;
+        float* to = output.row(token) + at;
         store_first(to, accumulate ? load_first(to, size - at) + sum : sum, size - at);
       }
     });
@@ -67,27 +67,13 @@ class ExpertsRun {
     int64_t token, busy_index;
   };
 
-  void choose(const Router& router, const Experts& experts, int64_t token) const {
-    float *scores = scores_ + token * experts.count, *shares = shares_ + token * experts.per_token;
-    const float largest = *std::max_element(scores, scores + experts.count);
-    float total = 0, chosen_total = 0;
-    for (int i = 0; i < experts.count; i += kLanes) {
-      store_first(scores + i, exponential(load_first(scores + i, experts.count - i) - largest),
-                  experts.count - i);
-    }
-    for (int i = 0; i < experts.count; ++i) total += scores[i];
-    for (int rank = 0; rank < experts.per_token; ++rank) {
-      float* best = std::max_element(scores, scores + experts.count);
-      chosen_[token * experts.per_token + rank] = best - scores;
-      chosen_total += shares[rank] = std::exchange(*best, -1.f);
-    }
-    for (int rank = 0; rank < experts.per_token; ++rank)
-      shares[rank] /= router.renormalize ? chosen_total : total;
-  }
-
-  void sort_slots(const Experts& experts, const int64_t* chosen, int64_t slots) const {
+  void sort_slots(const Experts& experts, const Heads& routing, int64_t slots) const {
+    const auto chosen = [&](int64_t i) {
+      const int per_token = experts.per_token;
+      return static_cast<int64_t>(routing.row(i / per_token)[per_token + i % per_token]);
+    };
     std::fill_n(next_slot_, experts.count, 0);
-    for (int64_t i = 0; i < slots; ++i) ++next_slot_[chosen[i]];
+    for (int64_t i = 0; i < slots; ++i) ++next_slot_[chosen(i)];
     for (int64_t expert = 0, first = 0, busy = 0; expert < experts.count; ++expert) {
       const int64_t count = std::exchange(next_slot_[expert], first);
       if (count == 0) continue;
@@ -96,7 +82,7 @@ class ExpertsRun {
       ++busy;
     }
     for (int64_t i = 0; i < slots; ++i) {
-      slot_of_[i] = next_slot_[chosen[i]]++;
+      slot_of_[i] = next_slot_[chosen(i)]++;
       slots_[slot_of_[i]].token = i / experts.per_token;
     }
   }
@@ -139,23 +125,25 @@ class ExpertsRun {
   const int64_t wide_stride_, narrow_stride_;
   const MultiplyBuffers buffers_;
   float *const wide_, *const narrow_;  // [slots][stride]: gate and up; the experts' outputs
-  float *const scores_, *const shares_;
-  int64_t *const chosen_, *const slot_of_;  // [tokens][per_token]
+  int64_t* const slot_of_;             // [tokens][per_token]
   Slot* const slots_;
   BusyExpert* const busy_;
   int64_t* const next_slot_;  // [experts]
 };
 
 inline void run_experts(int threads, const Experts& experts, const float* input, int64_t tokens,
-                        const int64_t* chosen, const float* shares, float* output) {
+                        const float* routing, float* output) {
   const int64_t pass = std::min(tokens, kPassTokens);
   Scratch scratch;
   const ExpertsRun experts_run(scratch, threads, experts, pass);
   run_team(threads, [&](Worker& worker) {
     for (int64_t first = 0; first < tokens; first += pass) {
-      const int64_t row = first * experts.hidden_size, choice = first * experts.per_token;
-      experts_run.run(worker, experts, input + row, std::min(pass, tokens - first), chosen + choice,
-                      shares + choice, output + row, false);
+      const auto rows = [&](const float* values, int32_t width) {
+        return Heads::dense(values + first * width, 1, width);
+      };
+      experts_run.run(worker, experts, rows(input, experts.hidden_size),
+                      rows(routing, 2 * experts.per_token), rows(output, experts.hidden_size),
+                      false, std::min(pass, tokens - first));
     }
   });
 }

@@ -3,30 +3,30 @@
 
 class GatedProjection {
  public:
-  GatedProjection(Scratch& scratch, int threads, int64_t tokens, const Matrix& down)
+  GatedProjection(Scratch& scratch, int threads, int64_t tokens, int64_t most_width)
       : own_floats_(tokens * kStride),
         outputs_(scratch.take<float>(threads * own_floats_)),
         // A tile may read past the last token.
-        rounded_(scratch.take<InputGroup>(tokens * group_count(down) + kTileTokens)) {}
+        rounded_(
+            scratch.take<InputGroup>(tokens * divide_up(most_width, kGroupSize) + kTileTokens)) {}
 
   // Otherwise something needs whole rows of floats, or the groups are too few to share evenly.
   // A few tokens wait for memory, which is quicker with one matrix at a time.
-  static bool applies(const Layer& layer, int64_t tokens, const Worker& worker) {
-    const Matrix &gate = layer.gate_up[0], &up = layer.gate_up[layer.gate_up_count - 1];
-    const bool adapted = gate.adapter.rank || up.adapter.rank || layer.down.adapter.rank;
-    return tokens > kDirectTokens && !adapted && !layer.down.input_order &&
-           layer.down.columns % kGroupSize == 0 &&
-           group_count(layer.down) >= kGroupsPerWorker * worker.count &&
-           rounds_input_alike(gate, up);
+  static bool applies(const GatedMlp& mlp, int64_t tokens, const Worker& worker) {
+    const Matrix &gate = mlp.gate_up[0], &up = mlp.gate_up[mlp.gate_up_count - 1];
+    const bool adapted = gate.adapter.rank || up.adapter.rank || mlp.down.adapter.rank;
+    return tokens > kDirectTokens && !adapted && !mlp.down.input_order &&
+           mlp.down.columns % kGroupSize == 0 &&
+           group_count(mlp.down) >= kGroupsPerWorker * worker.count && rounds_input_alike(gate, up);
   }
 
-  RoundedInput run(Worker& worker, const Layer& layer, const RoundedInput& input,
+  RoundedInput run(Worker& worker, const GatedMlp& mlp, const RoundedInput& input,
                    uint8_t* unpack_buffer) const {
-    const Matrix &down = layer.down, &gate = layer.gate_up[0];
-    const Matrix up = layer.gate_up_count == 2 ? layer.gate_up[1] : rows_from(gate, down.columns);
+    const Matrix &down = mlp.down, &gate = mlp.gate_up[0];
+    const Matrix up = mlp.gate_up_count == 2 ? mlp.gate_up[1] : rows_from(gate, down.columns);
     const RoundedInput result{rounded_, input.tokens, group_count(down)};
     float* const outputs = outputs_ + worker.index * own_floats_;
-    const ReadGated read{outputs, kStride, kGroupSize, layer.activation};
+    const ReadGated read{outputs, kStride, kGroupSize, mlp.activation};
     worker.share(result.groups_per_token, [&](int64_t group) {
       const auto compute = [&](const Matrix& matrix, float* to) {
         multiply_tiles(rows_from(matrix, group * kGroupSize), 0, kGroupSize / kTileRows, input,

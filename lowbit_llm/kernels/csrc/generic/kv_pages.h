@@ -7,7 +7,8 @@ class HeadPages {
   static constexpr bool kScaled = std::is_same_v<Element, int8_t>;
 
   HeadPages(const Attention& attention, const Sequence& sequence, int64_t kv_head)
-      : pages_(sequence.pages), elements_(int64_t{kPageTokens} * attention.head_size) {
+      : pages_(sequence.pages[attention.pool]),
+        elements_(int64_t{kPageTokens} * attention.head_size) {
     const int64_t head_bytes =
         2 * (elements_ * sizeof(Element) + (kScaled ? kPageTokens * sizeof(float) : 0));
     offset_ = (int64_t{attention.cache_layer} * attention.kv_heads + kv_head) * head_bytes;
@@ -106,22 +107,21 @@ struct KeyAndValue {
 // Caches what prepare(kv_head, token of the batch) gives for each new token, and adds to `status`
 // the flags for what the cache cannot hold well.
 template <class Prepare>
-void append_new_heads(Worker& worker, const Attention& attention, const Sequence* sequences,
-                      int64_t sequence_count, std::atomic<int>& status, Prepare&& prepare) {
+void append_new_heads(Worker& worker, const Attention& attention, const Batch& batch,
+                      std::atomic<int>& status, Prepare&& prepare) {
   // Healthy models give single tokens extreme keys. Outliers do harm when most tokens have them.
   constexpr int kTokensToJudge = 8;
   // Tokens of one head share cache lines, so a worker takes a page of them at a time.
+  const Sequence* sequences = batch.sequences;
   int64_t most_pages = 0;
-  for (int64_t i = 0; i < sequence_count; ++i) {
+  for (int64_t i = 0; i < batch.count; ++i) {
     most_pages = std::max(
         most_pages, divide_up(sequences[i].past % kPageTokens + sequences[i].tokens, kPageTokens));
   }
-  worker.share(sequence_count * most_pages * attention.kv_heads, [&](int64_t item) {
+  worker.share(batch.count * most_pages * attention.kv_heads, [&](int64_t item) {
     const int64_t kv_head = item % attention.kv_heads, run = item / attention.kv_heads;
     const Sequence& sequence = sequences[run / most_pages];
-    int64_t first_token = 0;
-    for (const Sequence* earlier = sequences; earlier != &sequence; ++earlier)
-      first_token += earlier->tokens;
+    const int64_t first_token = batch.first_token(run / most_pages);
     const int64_t page_start = (sequence.past / kPageTokens + run % most_pages) * kPageTokens;
     const int64_t begin = std::max(page_start, sequence.past);
     const int64_t end = std::min(page_start + kPageTokens, sequence.past + sequence.tokens);
@@ -144,11 +144,12 @@ inline int append(int threads, const Attention& attention, const Sequence* seque
                   int64_t sequence_count, const float* keys, const float* values) {
   std::atomic<int> status{kOk};
   run_team(threads, [&](Worker& worker) {
-    append_new_heads(
-        worker, attention, sequences, sequence_count, status, [&](int64_t kv_head, int64_t token) {
-          const int64_t at = (token * attention.kv_heads + kv_head) * attention.head_size;
-          return KeyAndValue{keys + at, values + at};
-        });
+    append_new_heads(worker, attention, Batch(sequences, sequence_count), status,
+                     [&](int64_t kv_head, int64_t token) {
+                       const int64_t at =
+                           (token * attention.kv_heads + kv_head) * attention.head_size;
+                       return KeyAndValue{keys + at, values + at};
+                     });
   });
   return status;
 }

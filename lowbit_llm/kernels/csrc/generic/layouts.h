@@ -9,15 +9,15 @@ class Geometry {
   explicit Geometry(const Format& format)
       : scale_type_(format.scale_type),
         minimum_(format.minimum),
-        entry_bytes_(scale_type_ == kFloatScales  ? 4
-                     : scale_type_ == kHalfScales ? 2
-                                                  : 1),
+        entry_bytes_(scale_type_ == ScaleType::kFloat  ? 4
+                     : scale_type_ == ScaleType::kHalf ? 2
+                                                       : 1),
         minimums_at_(format.parts * kPanelRows * entry_bytes_),
         codes_at_(minimums_at_ * (has_minimum() ? 2 : 1)),
         block_bytes_(codes_at_ + kPanelRows * kGroupSize * format.bits / 8),
-        factor_bytes_(scale_type_ == kByteScales ? kPanelRows * (has_minimum() ? 4 : 2) : 0) {}
+        factor_bytes_(scale_type_ == ScaleType::kByte ? kPanelRows * (has_minimum() ? 4 : 2) : 0) {}
 
-  LOWBIT_INLINE bool has_minimum() const { return minimum_ != kNoMinimum; }
+  LOWBIT_INLINE bool has_minimum() const { return minimum_ != Minimum::kNone; }
   LOWBIT_INLINE int64_t panel_bytes(int64_t groups) const {
     return groups * block_bytes_ + divide_up(groups, kGroupsPerFactor) * factor_bytes_;
   }
@@ -37,7 +37,7 @@ class Geometry {
   LOWBIT_INLINE Floats minimums(const uint8_t* block, int64_t group, int part, int row,
                                 Floats scales) const {
     const Floats stored = read(block, group, part, row, 1);
-    return minimum_ == kMinimumInSteps ? stored * scales : stored;
+    return minimum_ == Minimum::kInSteps ? stored * scales : stored;
   }
 
  private:
@@ -45,10 +45,10 @@ class Geometry {
                             int field) const {
     const uint8_t* entries = block + field * minimums_at_;
     const int entry = part * kPanelRows + row;
-    if (scale_type_ == kHalfScales) return load_halves(entries + 2 * entry);
-    if (scale_type_ == kFloatScales) return load<Floats>(entries + 4 * entry);
+    if (scale_type_ == ScaleType::kHalf) return load_halves(entries + 2 * entry);
+    if (scale_type_ == ScaleType::kFloat) return load<Floats>(entries + 4 * entry);
     const Floats bytes = load_int8s(reinterpret_cast<const int8_t*>(entries) + entry);
-    if (scale_type_ == kExponentScales) {
+    if (scale_type_ == ScaleType::kExponent) {
       // In two steps, since the lowest powers are not normal numbers.
       const Ints exponent = round_to_ints(bytes), half = exponent >> 1;
       return (Floats)((half + 127) << 23) * (Floats)((exponent - half + 127) << 23);
@@ -58,7 +58,9 @@ class Geometry {
     return load_halves(factors + 2 * (field * kPanelRows + row)) * bytes;
   }
 
-  int scale_type_, minimum_, entry_bytes_, minimums_at_, codes_at_, block_bytes_, factor_bytes_;
+  ScaleType scale_type_;
+  Minimum minimum_;
+  int entry_bytes_, minimums_at_, codes_at_, block_bytes_, factor_bytes_;
 };
 
 // What prefill unpacks weights to, once for all its tokens: a byte per level, and float scales.

@@ -66,8 +66,8 @@ inline void multiply(Worker& worker, const Matrix* matrices, int count, const Ro
 
 // Rounds what `read` supplies and multiplies it by each matrix, rounding anew only where needed.
 template <class Read>
-void project(Worker& worker, const Matrix* matrices, int count, int64_t tokens, Read&& read,
-             Destination destination, const MultiplyBuffers& buffers) {
+void round_and_multiply(Worker& worker, const Matrix* matrices, int count, int64_t tokens,
+                        Read&& read, Destination destination, const MultiplyBuffers& buffers) {
   const RoundedInput input{buffers.rounded, tokens, group_count(matrices[0])};
   for (int first = 0, end; first < count; first = end) {
     int64_t rows = matrices[first].rows;
@@ -91,9 +91,9 @@ inline void linear(int threads, const Matrix& matrix, const float* input, int64_
   const MultiplyBuffers buffers(scratch, threads, pass, matrix.columns);
   run_team(threads, [&](Worker& worker) {
     for (int64_t first = 0; first < tokens; first += pass) {
-      project(worker, &matrix, 1, std::min(pass, tokens - first),
-              ReadRows{input + first * matrix.columns, matrix.columns},
-              {output + first * matrix.rows, matrix.rows, false}, buffers);
+      round_and_multiply(worker, &matrix, 1, std::min(pass, tokens - first),
+                         ReadRows{input + first * matrix.columns, matrix.columns},
+                         {output + first * matrix.rows, matrix.rows, false}, buffers);
     }
   });
 }

@@ -30,7 +30,7 @@ Floats search_scale(const Columns& weights, Floats extreme, const Rounding& roun
 template <class L>
 Floats store_scales(const Columns& weights, const Format& format, const Rounding& rounding,
                     const LevelRounder<L>& rounder, uint8_t* scales) {
-  if (format.minimum == kNoMinimum) {
+  if (format.minimum == Minimum::kNone) {
     store_halves(scales, search_scale(weights, extreme_of(weights), rounding, rounder));
     return Floats{};
   }

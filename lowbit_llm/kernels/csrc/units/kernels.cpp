@@ -10,17 +10,20 @@ namespace {
 #include "../generic/feedback.h"
 #include "../generic/quantize.h"
 #include "../generic/decode.h"
+#include "../generic/buffers.h"
 #include "../generic/rowwise.h"
 #include "../generic/gated_projection.h"
+#include "../generic/projections.h"
 #include "../generic/kv_pages.h"
 #include "../generic/attention.h"
 #include "../generic/experts.h"
-#include "../generic/layer.h"
+#include "../generic/recurrent.h"
+#include "../generic/program.h"
 #include "../generic/machine_limits.h"
 
 constexpr Target kKernels{
-    quantize, decode_rows, decode_transposed, linear,     float_linear, rms_norm,
-    append,   attend,      run_experts,       run_layers, read_memory,  multiply_peak};
+    quantize, decode_rows, decode_transposed, linear,      float_linear, rms_norm,
+    append,   attend,      run_experts,       run_program, read_memory,  multiply_peak};
 
 }  // namespace
 LOWBIT_END_TARGET

@@ -1,0 +1,182 @@
+"""Runners feed tokens to a model and give logits: through its ops, or through its forward."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from transformers.cache_utils import Cache
+
+from ..kernels.chunks import CHUNK_TOKENS
+from ..kernels.library import empty_floats
+from ..models.text_model import TextModel, fused_text_model
+from ..nn.cache import adopt
+from ..nn.cache_argument import cache_argument_of
+from ..nn.stock_state import StockState
+from ..ops.native import Span
+from ..state.program_state import Advance, ProgramState
+from ..state.sequence import SequenceState
+from .rope import RotarySource, rope_boundary
+from .runtime import LanguageModel
+
+
+class Piece(NamedTuple):
+    """The next tokens of one sequence."""
+
+    cache: Cache
+    state: SequenceState  # its part of that cache
+    tokens: list[int]
+    keep: int  # the last tokens that need logits
+    tentative: int  # the last tokens that a rewind must be able to take back
+    text_length: int  # with the tokens that are still to come in this prompt
+
+
+class Output(NamedTuple):
+    logits: torch.Tensor  # [keep, vocabulary]
+    hidden: torch.Tensor | None  # [tokens, size], after the final norm
+
+
+class Runner(Protocol):
+    # Whether a step's bits ignore its chunks, its drafts and its other pieces.
+    is_fused: bool
+    chunk_tokens: int
+    rope_boundary: tuple[float, bool]
+
+    def piece_tokens(self, state: SequenceState, unread: int, budget: int) -> int:
+        """How many of a prompt's unread tokens its next piece should have."""
+
+    def can_take_back(self, state: SequenceState) -> bool:
+        """Whether a piece may have tentative tokens."""
+
+    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
+        """Caches the pieces' tokens. If a fused runner raises, every state is as it was."""
+
+
+def _balanced(unread: int, most: int) -> int:
+    """A short last chunk would read all weights for little."""
+    return unread // -(-unread // most)
+
+
+class ProgramRunner:
+    """Goes straight to the ops, past the Python of transformers' forwards."""
+
+    is_fused = True
+
+    def __init__(self, text_model: TextModel) -> None:
+        self._model, self._rotary = text_model, RotarySource(text_model.decoder)
+        self.chunk_tokens = text_model.plan.chunk_tokens
+        self.rope_boundary = rope_boundary(text_model.decoder.config)
+
+    def piece_tokens(self, state: SequenceState, unread: int, budget: int) -> int:
+        return _balanced(unread, budget)
+
+    def can_take_back(self, state: SequenceState) -> bool:
+        return True
+
+    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
+        if self._model.has_moved():
+            self._model = TextModel(self._model.decoder, self._model.head, self._model.soft_cap)
+        model, spans, runs, ids = self._model, list[Span](), list[range](), list[int]()
+        for _, state, tokens, keep, tentative, _ in pieces:
+            assert isinstance(state, ProgramState)
+            state.free_behind_windows()
+            count = len(tokens)
+            spans.append(
+                Span(Advance(state, count, tentative), 0, count, count if want_hidden else keep)
+            )
+            runs.append(range(state.length, state.length + count))
+            ids += tokens
+        rotary = self._rotary.tables_for(runs, max(piece.text_length for piece in pieces))
+        hidden = model.embed(ids)
+        states: Sequence[torch.Tensor | None] = [None] * len(pieces)
+        if model.with_head is not None and not want_hidden:
+            logits = model.with_head.run(spans, *rotary, ids, hidden)
+            assert logits is not None
+        else:
+            hidden = empty_floats(len(ids), model.layers.hidden_size) if hidden is None else hidden
+            model.layers.run(spans, *rotary, ids, hidden)
+            kept = [span.keep for span in spans]
+            parts = model.decoder.norm(hidden[: sum(kept)]).split(kept)
+            states = parts if want_hidden else states
+            pairs = zip(parts, pieces, strict=True)
+            logits = model.head(
+                torch.cat([part[len(part) - piece.keep :] for part, piece in pairs])
+            )
+        if model.soft_cap is not None:
+            logits = torch.tanh(logits / model.soft_cap) * model.soft_cap
+        for span in spans:
+            span.advance.commit()
+        rows = logits.split([piece.keep for piece in pieces]) if len(pieces) > 1 else [logits]
+        return list(map(Output, rows, states))
+
+
+class ForwardRunner:
+    """Calls the model's forward, for one piece after the other."""
+
+    is_fused, chunk_tokens = False, CHUNK_TOKENS
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._cache_argument = model, cache_argument_of(type(model).forward)
+        self.rope_boundary = rope_boundary(model.config)
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def piece_tokens(self, state: SequenceState, unread: int, budget: int) -> int:
+        if state.is_recurrent or self.rope_boundary[0] != float("inf"):
+            return unread
+        # Float layers round by the chunk, which therefore must not depend on the budget.
+        return _balanced(unread, CHUNK_TOKENS)
+
+    def can_take_back(self, state: SequenceState) -> bool:
+        return not state.is_recurrent
+
+    def _forward(self, tokens: list[int], keep: int, **options: Any) -> Any:
+        options |= {"logits_to_keep": max(1, keep)} if self._trims_logits else {}
+        return self._model(input_ids=torch.tensor([tokens], device=self._model.device), **options)
+
+    def _feed(self, piece: Piece, **options: Any) -> Any:
+        cache, state, tokens, keep = piece[:4]
+        # Some recurrent layers continue from their state only when given a single token.
+        parts = [[each] for each in tokens] if state.is_recurrent and state.tokens else [tokens]
+        if isinstance(state, StockState):
+            state.is_mid_step = True
+        for part in parts:
+            output = self._forward(
+                part, keep, use_cache=True, **options, **{self._cache_argument: cache}
+            )
+        if not state.is_recurrent and not cache.get_seq_length():
+            raise ValueError(
+                f"This {type(self._model).__name__} did not fill the cache that it was given. Call "
+                "model.eval() if it is training, or else pass use_cache=False."
+            )
+        if isinstance(state, StockState):
+            state.is_mid_step = False
+        return output
+
+    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
+        outputs = []
+        for piece in pieces:
+            output = self._feed(piece, **{"output_hidden_states": True} if want_hidden else {})
+            logits = output.logits[0, output.logits.shape[1] - piece.keep :].float().cpu()
+            outputs.append(Output(logits, output.hidden_states[-1][0] if want_hidden else None))
+        return outputs
+
+
+class UncachedRunner(ForwardRunner):
+    """For `use_cache=False`: runs the whole text again at every step."""
+
+    def piece_tokens(self, state: SequenceState, unread: int, budget: int) -> int:
+        return unread
+
+    def can_take_back(self, state: SequenceState) -> bool:
+        return False
+
+    def _feed(self, piece: Piece, **options: Any) -> Any:
+        return self._forward(piece.state.tokens + piece.tokens, piece.keep, use_cache=False)
+
+
+def runner_for(model: LanguageModel, cache: Any) -> Runner:
+    """The quickest one for this cache and for others like it."""
+    text_model = fused_text_model(model) if isinstance(cache, Cache) else None
+    if text_model is None or adopt(cache, text_model.plan.layout) is None:
+        return ForwardRunner(model)
+    return ProgramRunner(text_model)

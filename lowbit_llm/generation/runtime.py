@@ -1,0 +1,47 @@
+"""What this package keeps with a model beside its modules, and what it expects of one."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ..checkpoints.origin import Origin
+from ..nn.extend import Transient
+
+CacheFormat = Literal["float16", "int8"]
+
+
+class LanguageModel(nn.Module):
+    """Declares the members of a transformers model that decoding relies on."""
+
+    config: Any
+    generation_config: Any
+    device: torch.device
+    is_gradient_checkpointing: bool
+    generate: Any
+    get_decoder: Any
+    get_input_embeddings: Any
+    get_output_embeddings: Any
+
+
+@dataclass
+class Runtime:
+    origin: Origin | None = None  # None if the weights are in float
+    cache_format: CacheFormat | None = None  # None: transformers' own cache
+    requires_backend: bool = False  # optimize_model="require"
+    mtp_layer: Transient = field(default_factory=Transient)
+    weight_digests: Transient = field(default_factory=Transient)
+
+
+def runtime_of(model: nn.Module) -> Runtime:
+    """A wrapper that passes attributes through, as PEFT's does, shares its model's."""
+    if not hasattr(model, "_lowbit_runtime"):
+        vars(model)["_lowbit_runtime"] = Runtime()
+    return model._lowbit_runtime  # type: ignore[return-value]
+
+
+def origin_of(model: nn.Module) -> Origin:
+    if (origin := runtime_of(model).origin) is None:
+        raise ValueError("This model has no low-bit weights. Load it with load_in_4bit=True.")
+    return origin

@@ -1,0 +1,1 @@
+"""The ways to get a low-bit model, and what it gains as it is loaded."""

@@ -1,0 +1,134 @@
+"""explain(): what is stored, and which path each layer takes."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import nn
+
+from ..generation.runtime import runtime_of
+from ..kernels.library import active_isa
+from ..kernels.threads import thread_count
+from ..models import family_names
+from ..models.decoder import FusedDecoder
+from ..models.patch import find_decoders
+from ..nn.layers import PACKABLE
+from ..nn.packed_module import HoldsPacked, is_low_bit
+from ..nn.stacks import stack_names, stack_shape
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    name: str
+    format: str  # a low-bit format, or a float dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    tied_to: str | None  # the weight that stores these bytes, if another does
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    fused: bool
+    reason: str | None  # why not
+    last_call_reason: str | None  # why the latest call was not fused, if it was not
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    instruction_set: str
+    threads: int
+    kv_cache: str
+    nbytes: int  # of all parameters
+    weights: tuple[WeightReport, ...]
+    layers: tuple[LayerReport, ...]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.nbytes / 1e6:,.1f} MB of parameters; {self.instruction_set} kernels on "
+            f"{self.threads} threads; KV cache: {self.kv_cache}",
+        ]
+        sizes: Counter[str] = Counter()
+        for weight in self.weights:
+            sizes[weight.format] += 0 if weight.tied_to else weight.nbytes
+        lines += [f"  {format}: {size / 1e6:,.1f} MB" for format, size in sizes.most_common()]
+        lines.append("Layers")
+        for layer in self.layers:
+            path = "fused" if layer.fused else f"own forward: {layer.reason}"
+            if layer.fused and layer.last_call_reason:
+                path += f" (own forward in the last call: {layer.last_call_reason})"
+            lines.append(f"  {layer.name}: {path}")
+        lines.append("Weights")
+        for weight in self.weights:
+            size = f"tied to {weight.tied_to}" if weight.tied_to else f"{weight.nbytes:,} bytes"
+            lines.append(f"  {weight.name}: {weight.format} {list(weight.shape)}, {size}")
+        return "\n".join(lines)
+
+
+def _report_weights(model: nn.Module) -> list[WeightReport]:
+    reports, first_owner = [], dict[int, str]()
+    for name, module in model.named_modules():
+        packed = module.packed_weights() if isinstance(module, HoldsPacked) else {}
+        for attribute in ("weight",) if isinstance(module, PACKABLE) else stack_names(module):
+            if (stored := module._parameters.get(attribute)) is None:
+                continue
+            is_stack = not isinstance(module, PACKABLE)
+            own_name = f"{name}.{attribute}" if is_stack else name
+            format = (
+                packed[attribute].format.name
+                if attribute in packed
+                else str(stored.dtype).split(".")[1]
+            )
+            shape = (
+                stack_shape(module, attribute)
+                if is_stack
+                else cast(torch.Tensor, module.weight).shape
+            )
+            owner = first_owner.setdefault(id(stored), own_name)
+            tied_to = None if owner == own_name else owner
+            reports.append(WeightReport(own_name, format, tuple(shape), stored.nbytes, tied_to))
+    return reports
+
+
+def explain_layers(model: nn.Module) -> list[LayerReport]:
+    reports = []
+    for prefix, decoder, _ in find_decoders(model):
+        if isinstance(decoder, FusedDecoder):
+            with torch.no_grad():
+                problem = decoder.settings_problem({})
+                reasons = [reason or problem for reason in decoder.fusion_plan().reasons_now()]
+            last = dict(enumerate(decoder._lowbit_fusion.last_reasons.value or ()))
+        else:
+            why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
+            reasons, last = [why] * len(decoder.layers), {}
+        reports += [
+            LayerReport(f"{prefix}.layers.{i}".lstrip("."), reason is None, reason, last.get(i))
+            for i, reason in enumerate(reasons)
+        ]
+    if reports:
+        return reports
+    kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    reason = f"{kind} is not one of the fused families, which `lowbit-llm info` lists"
+    if kind in family_names():
+        reason = "it runs a checkpoint's own code"
+    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    outermost = [
+        f"{name}.{index}"
+        for name, stack in stacks
+        if not any(name.startswith(f"{other}.") for other, _ in stacks)
+        for index in range(len(stack))
+    ]
+    return [LayerReport(name, False, reason, None) for name in outermost or ["the model"]]
+
+
+def explain(model: nn.Module) -> Report:
+    """Formats, bytes, and the path of each layer with its reason. Print it, or read its fields."""
+    return Report(
+        instruction_set=active_isa(),
+        threads=thread_count(),
+        kv_cache=runtime_of(model).cache_format or "transformers' own",
+        nbytes=sum(parameter.nbytes for parameter in model.parameters()),
+        weights=tuple(_report_weights(model)),
+        layers=tuple(explain_layers(model)),
+    )

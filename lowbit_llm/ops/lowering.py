@@ -1,0 +1,87 @@
+"""Turns ops into the structs of the native library, whose fields have the same names."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from ..kernels import structs
+from ..kernels.library import float_pointer
+from ..kernels.lora import describe_lora
+from . import definitions as ops
+
+_KINDS = {kind.name.replace("_", ""): kind for kind in structs.OpKind}
+
+
+def _check_order(segment: Sequence[ops.Op]) -> None:
+    has_selected = False
+    for before, op in zip([None, *segment], segment, strict=False):
+        if has_selected and isinstance(op, ops.Embed | ops.WriteKV | ops.Conv | ops.DeltaRule):
+            raise ValueError("it needs tokens that were dropped")
+        has_selected |= isinstance(op, ops.Select)
+        if isinstance(op, ops.RoutedExperts) and not (
+            isinstance(before, ops.Route)
+            and (before.routing, before.scores.size) == (op.routing, op.experts.count)
+        ):
+            raise ValueError("its router does not choose among its experts")
+
+
+class Segment:
+    """Checked ops that run in one call, such as a layer's. It keeps their tensors alive."""
+
+    def __init__(self, segment: Sequence[ops.Op]) -> None:
+        """Raises ValueError, with the reason, unless the CPU's kernels can run them."""
+        self.ops = list(segment)
+        self.buffer_widths: dict[int, int] = {}
+        _check_order(segment)
+        for op in segment:
+            op.check()
+            for each in op.slices():
+                end = max(each.starts) + each.size
+                self.buffer_widths[each.buffer] = max(end, self.buffer_widths.get(each.buffer, 0))
+        self._kept_alive: list[Any] = []
+        self.structs = list(map(self._op, segment))
+        self.selects = any(isinstance(op, ops.Select) for op in segment)
+        # The smallest head that each rotary table turns.
+        self.rotated_sizes: dict[int, int] = {}
+        for op in segment:
+            if isinstance(op, ops.WriteKV) and op.rotary_table >= 0:
+                least = self.rotated_sizes.get(op.rotary_table, op.keys.size)
+                self.rotated_sizes[op.rotary_table] = min(least, op.keys.size)
+
+    def _op(self, op: ops.Op) -> structs.Op:
+        name = type(op).__name__
+        arguments = self._lower(getattr(structs, name), op)
+        self._kept_alive.append(arguments)
+        return structs.Op(_KINDS[name.upper()], ctypes.addressof(arguments))
+
+    def _lower(self, kind: Any, value: Any) -> Any:
+        if value is None:
+            return kind()
+        if kind is ctypes.c_void_p:
+            self._kept_alive.append(value.detach())
+            return float_pointer(value, *value.shape)
+        if kind is structs.Matrix:
+            return self._matrix(value)
+        if issubclass(kind, ctypes.Array):
+            return kind(*(self._lower(kind._type_, each) for each in value))
+        if not issubclass(kind, ctypes.Structure):
+            return value
+        return kind(
+            *(
+                len(getattr(value, name.removesuffix("_count")))
+                if name.endswith("_count")
+                else self._lower(field, getattr(value, name))
+                for name, field in kind._fields_  # type: ignore[misc]
+            )
+        )
+
+    def _matrix(self, linear: ops.Linear) -> structs.Matrix:
+        weight = linear.weight
+        if weight is None or (weight.rows, weight.columns) != (linear.rows, linear.columns):
+            raise ValueError(f"its {linear.name} is not low-bit")
+        matrix = weight.to_struct()
+        matrix.bias = self._lower(ctypes.c_void_p, linear.bias)
+        if linear.lora is not None:
+            matrix.adapter, tensors = describe_lora(matrix, *linear.lora)
+            self._kept_alive += tensors
+        return matrix
