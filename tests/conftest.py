@@ -35,6 +35,12 @@ def pytest_addoption(parser):
     add("--brief", action="store_true", help="fewer seeds, and a smaller sanitized build")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that parallel workers end together."""
+    longest = "test_other_builds", "test_ecosystem", "test_examples"
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_restored():
     threads = torch.get_num_threads()
