@@ -20,7 +20,7 @@ import ninja
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "lowbit_llm/kernels/csrc"
 
-X86_ISAS = ("amx", "avx512_vnni", "avx_vnni", "avx2", "portable")
+X86_ISAS = ("amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable")
 ARM_ISAS = ("neon_i8mm", "neon_dotprod", "neon", "portable")
 # As LOWBIT_PACKED_TILES_OF says in the instruction set's header.
 _PACKED_TILES_OF = {"amx": "avx512_vnni"}

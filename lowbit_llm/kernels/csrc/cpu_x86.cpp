@@ -15,11 +15,11 @@
 namespace {
 
 struct Features {
-  bool avx2, avx_vnni, avx512_vnni, amx;
+  bool avx2, avx_vnni, avx512_alone, avx512_vnni, amx;
 };
 
 #if defined(LOWBIT_EMULATE_X86)
-Features features() { return {true, true, true, true}; }
+Features features() { return {true, true, true, true, true}; }
 bool may_use_tiles() { return std::getenv("LOWBIT_EMULATE_REFUSAL") == nullptr; }
 bool is_amd() { return true; }
 #else
@@ -46,9 +46,11 @@ Features features() {
   Features found{};
   found.avx2 = has_bits(saved, {1, 2}) && has_bits(extended.ebx, {5});
   found.avx_vnni = found.avx2 && extended.eax >= 1 && has_bits(further.eax, {4});
-  found.avx512_vnni = found.avx2 && has_bits(saved, {5, 6, 7}) &&
-                      has_bits(extended.ebx, {/* F */ 16, /* DQ */ 17, /* BW */ 30, /* VL */ 31}) &&
-                      has_bits(extended.ecx, {/* VNNI */ 11});
+  const bool avx512 = found.avx2 && has_bits(saved, {5, 6, 7}) &&
+                      has_bits(extended.ebx, {/* F */ 16, /* DQ */ 17, /* BW */ 30, /* VL */ 31});
+  found.avx512_vnni = avx512 && has_bits(extended.ecx, {/* VNNI */ 11});
+  // A CPU with VNNI has no use for those kernels, and is spared building them.
+  found.avx512_alone = avx512 && !found.avx512_vnni;
   found.amx = found.avx512_vnni && has_bits(saved, {17, 18}) &&
               has_bits(extended.edx, {/* TILE */ 24, /* INT8 */ 25});
   return found;
@@ -83,6 +85,7 @@ CpuProbe probe_cpu() {
     probe.refused = "amx";
   }
   if (has.avx512_vnni) probe.isas.push_back("avx512_vnni");
+  if (has.avx512_alone) probe.isas.push_back("avx512");
   if (has.avx_vnni) probe.isas.push_back("avx_vnni");
   if (has.avx2) probe.isas.push_back("avx2");
   probe.isas.push_back("portable");

@@ -2,8 +2,8 @@
 //   total = fma(exact integer sum of the part, weight scale * input scale, total), part by part.
 
 // A tile is two vectors of rows by a few tokens.
-constexpr int kTileVectors = 2;
-constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kTileRows = LOWBIT_TILE_ROWS;
+constexpr int kTileVectors = kTileRows / kLanes;
 constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
 // Narrower vectors take longer over a line, and decode up to 4% faster with the shorter distance.
 constexpr int kPrefetchBytes = kLanes >= 16 ? 8192 : 4096;
@@ -204,7 +204,7 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
                                              const TileOutput& output, const Upcoming upcoming) {
-  if constexpr (kTilePanels > 1 && L::kPacked && Tokens <= kStreamingTokens) {
+  if constexpr (!LOWBIT_ONLY_INTEL && kTilePanels > 1 && L::kPacked && Tokens <= kStreamingTokens) {
     if (kTunedForAmd) {
       for (int first = 0; first < kTileVectors; ++first) {
         TileWeights rest = weights;

@@ -1,5 +1,6 @@
 // Multiplies for a few tokens, which unpack the weights in registers. Compiled twice, with
 // LOWBIT_WHOLE_GROUPS 1 and 0, so that two cores can share the work.
+#define LOWBIT_TILE_UNIT
 #include "unit.h"
 
 namespace {

@@ -67,6 +67,13 @@ extern const bool kTunedForAmd;
 #include LOWBIT_STRING(../isa/LOWBIT_ISA/isa.h)
 // clang-format on
 
+#ifndef LOWBIT_TILE_ROWS
+#define LOWBIT_TILE_ROWS (2 * kLanes)
+#endif
+// Spares compiling the tiles that are tuned for AMD.
+#ifndef LOWBIT_ONLY_INTEL
+#define LOWBIT_ONLY_INTEL false
+#endif
 #ifndef LOWBIT_PACKED_TILES_OF
 #define LOWBIT_PACKED_TILES_OF LOWBIT_ISA
 #endif

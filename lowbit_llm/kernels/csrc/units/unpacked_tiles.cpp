@@ -1,4 +1,5 @@
 // Multiplies for many tokens, which unpack each tile of weights once.
+#define LOWBIT_TILE_UNIT
 #include "unit.h"
 
 #ifndef LOWBIT_MANY_TOKENS
