@@ -50,6 +50,10 @@ class Trio:
         fields = FAMILIES[family]
         if experts := fields.get("num_experts") or fields.get("num_local_experts"):
             overrides["num_experts_per_tok"] = experts
+        # Its delta net comes last. A head's output can be nearly zero, and only the norm's epsilon
+        # then bounds how far rounding is amplified.
+        if family == "qwen3_next":
+            overrides["rms_norm_eps"] = 1e-4
         self.ours = low_bit_model(family, **overrides)
         self.stock = lowbit_llm.dequantize(self.ours)
         self.rounding = copy.deepcopy(self.stock)
