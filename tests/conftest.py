@@ -1,5 +1,7 @@
 # ruff: noqa: E402
+import gc
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -32,13 +34,22 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--run-builds", action="store_true", help="also with sanitizers, stand-ins and for Arm")
     add("--run-cross-builds", action="store_true", help="also for Windows and macOS, with ziglang")
-    add("--brief", action="store_true", help="fewer seeds, and a smaller sanitized build")
+    add("--brief", action="store_true", help="fewer seeds, smaller models, one sanitized build")
+    add("--deadline", type=int, help="a Unix time; slow tests that could pass it are skipped")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that parallel workers end together."""
-    longest = "test_other_builds", "test_ecosystem", "test_examples"
-    items.sort(key=lambda item: item.path.stem not in longest)
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would scan all that has been imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+def pytest_runtest_setup(item):
+    deadline, slow = item.config.getoption("--deadline"), item.get_closest_marker("slow")
+    if deadline and slow and time.time() + slow.args[0] > deadline:
+        pytest.skip(f"NOT RUN for lack of time: {item.name}")
 
 
 @pytest.fixture(autouse=True)

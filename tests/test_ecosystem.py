@@ -170,6 +170,7 @@ def test_the_collector_is_left_as_it_was_found(is_enabled, is_frozen):
         gc.unfreeze(), gc.enable()
 
 
+@pytest.mark.slow(110)
 def test_ray_gives_the_same_texts_and_survives_a_killed_worker(
     smol, smol_folder, smol_tokenizer, tmp_path
 ):

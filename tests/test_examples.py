@@ -19,10 +19,22 @@ def beside_a_save(smol_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def shortened(pytestconfig, smol_folder):
+    """With --brief, code that converts the larger model loads the small one instead."""
+    if not pytestconfig.getoption("--brief"):
+        return lambda code: code
+    return lambda code: code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", smol_folder.as_posix())
+
+
+def run_code(code):
+    Path("sample.py").write_text(code, "utf-8")
+    runpy.run_path("sample.py")
+
+
 def run_samples(page, change=lambda code: code):
     samples = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
-    Path("samples.py").write_text(change("\n".join(samples)), "utf-8")
-    runpy.run_path("samples.py")
+    run_code(change("\n".join(samples)))
 
 
 def test_readme(tmp_path, monkeypatch, capsys):
@@ -48,7 +60,9 @@ def test_docs(beside_a_save, capsys, page):
     "name",
     [
         *("bigdl_program", "stock_pipeline", "langchain_chat", "llamaindex_chat"),
-        *("embeddings", "compile_and_profile", "qlora", "ray_batch"),
+        *("embeddings", "compile_and_profile"),
+        pytest.param("qlora", marks=pytest.mark.slow(90)),
+        pytest.param("ray_batch", marks=pytest.mark.slow(60)),
     ],
 )
 def test_with_other_libraries(beside_a_save, capsys, name):
@@ -56,8 +70,8 @@ def test_with_other_libraries(beside_a_save, capsys, name):
     assert "Paris" in capsys.readouterr().out
 
 
-def test_generate(capsys):
-    runpy.run_path(str(ROOT / "examples/generate.py"))
+def test_generate(beside_a_save, shortened, capsys):
+    run_code(shortened((ROOT / "examples/generate.py").read_text("utf-8")))
     assert "Paris" in capsys.readouterr().out
 
 
@@ -70,8 +84,10 @@ def test_chatglm2_stream_chat(shared_data, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["first_chat", "save_and_reload", "long_document"])
-def test_notebook(tmp_path, name):
+def test_notebook(tmp_path, shortened, name):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
+    for cell in notebook.cells:
+        cell.source = shortened(cell.source)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     replies = [

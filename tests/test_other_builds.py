@@ -104,6 +104,7 @@ def test_both_tunings_of_avx512(for_amd):
 
 
 @needs("--run-builds")
+@pytest.mark.slow(240)
 def test_under_address_and_undefined_behaviour_sanitizers(pytestconfig):
     flags = ["-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The same checks as calls, which compile a third faster than inline ones.
@@ -140,6 +141,7 @@ def test_the_barrier_and_the_pool_under_thread_sanitizer(tmp_path):
 @needs("--run-builds")
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
 @pytest.mark.skipif("avx2" not in library.cpu_isas(), reason="the stand-ins use AVX2")
+@pytest.mark.slow(300)
 def test_vnni_and_amx_with_stand_ins_for_their_instructions():
     flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
     lacking = sorted({"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.cpu_isas()))
@@ -165,6 +167,7 @@ def run_remotely(command, *arguments, **environment):
 
 
 @needs("--run-builds", "aarch64-linux-gnu-g++", "qemu-aarch64")
+@pytest.mark.slow(400)
 def test_arm_with_and_without_each_extension(tmp_path):
     """Built without OpenMP, so that it also tests the thread pool of Windows and macOS."""
     compiler, server = "aarch64-linux-gnu-g++", str(tmp_path / "serve_calls")

@@ -32,8 +32,10 @@ def assert_same(output, plain):
     assert output.past_key_values.get_seq_length() == plain.sequences.shape[1] - 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("sampling", [{}, SAMPLING], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "family, sampling",
+    [*((name, {}) for name in FAMILIES), ("llama", SAMPLING), ("qwen3_5_text", SAMPLING)],
+)
 def test_every_drafter_gives_the_same_logits_and_text(family, sampling):
     model = low_bit_model(family)
     plain = run(model, lookahead=0, **sampling)

@@ -194,7 +194,8 @@ def test_a_saved_model_needs_its_original_for_costs(tmp_path):
         verify(model, original=tmp_path, long_tokens=0)
 
 
-def test_the_default_format_on_a_real_model(smol):
-    verdict = verify(smol, original=SMOL, long_tokens=512)
+def test_the_default_format_on_a_real_model(smol, pytestconfig):
+    tokens, long_tokens = (512, 256) if pytestconfig.getoption("--brief") else (2048, 512)
+    verdict = verify(smol, original=SMOL, tokens=tokens, long_tokens=long_tokens)
     assert verdict.passed, verdict
     assert verdict.costs[0].kl.value < 0.08
