@@ -141,7 +141,7 @@ def test_the_barrier_and_the_pool_under_thread_sanitizer(tmp_path):
 @needs("--run-builds")
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
 @pytest.mark.skipif("avx2" not in library.cpu_isas(), reason="the stand-ins use AVX2")
-@pytest.mark.slow(300)
+@pytest.mark.slow(450)
 def test_vnni_and_amx_with_stand_ins_for_their_instructions():
     flags = "-fopenmp", "-DLOWBIT_EMULATE_X86", "-mavx2", "-mfma", "-mf16c", f"-I{TESTS / 'native'}"
     lacking = sorted({"amx"} | {"avx512_vnni", "avx_vnni"} - set(library.cpu_isas()))

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from ..kernels.memory import cache_in_huge_pages
-from ..nn.extend import Transient
+from ..nn.extend import drop_transients
 from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
@@ -34,9 +34,7 @@ def _leave_files(model: Any) -> None:
         tensor.data = tensor.data.clone()
         vars(tensor).pop("_lowbit_memo", None)
     for module in model.modules():
-        for kept in vars(module).values():
-            if isinstance(kept, Transient):
-                kept.value = None
+        drop_transients(module)
 
 
 def _save_preprocessors(origin: Origin, folder: Path) -> bool:

@@ -4,6 +4,7 @@ Unlike bound methods stored on the instance, this makes no reference cycle, so `
 weights at once. The subclass keeps the stock name and module, by which transformers knows a class.
 """
 
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -65,3 +66,12 @@ class Transient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Transient, ()
+
+
+def drop_transients(owner: object) -> None:
+    """Those in its attributes, and in the dataclasses among them."""
+    for kept in getattr(owner, "__dict__", {}).values():
+        if isinstance(kept, Transient):
+            kept.value = None
+        elif is_dataclass(kept):
+            drop_transients(kept)
