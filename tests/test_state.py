@@ -110,7 +110,7 @@ def test_a_recurrent_layer_can_step_back_and_forth_on_one_cache(family):
     noise = relative_error(model(IDS).logits[:, 30:38], expected[:, 30:38])
     [delta_net] = (module for name, module in model.named_modules() if name.endswith("linear_attn"))
     cache = model(IDS[:, :20]).past_key_values
-    cache.activate_past_recording(recurrent_states_to_keep=9)
+    cache.activate_past_recording()
     model(IDS[:, 20:33], past_key_values=cache)
     cache.crop(-3)
     with delta_net.register_forward_hook(lambda *_: None):

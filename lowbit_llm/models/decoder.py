@@ -77,9 +77,11 @@ class FusedLayer(nn.Module):
         return route.call.run(route.plan.layer_programs[index], route.advances, hidden, rotary)
 
 
-def _rotary_positions(position_ids: torch.Tensor) -> torch.Tensor:
-    """M-RoPE takes three axes. A fourth before them counts the tokens."""
-    return position_ids[1:] if position_ids.dim() == 3 and len(position_ids) == 4 else position_ids
+def _rotary_positions(rotary: nn.Module, position_ids: torch.Tensor) -> torch.Tensor:
+    """M-RoPE takes three axes, which are equal for text. A fourth before them counts the tokens."""
+    if position_ids.dim() == 3:
+        return position_ids[1:] if len(position_ids) == 4 else position_ids
+    return position_ids.expand(3, -1, -1) if hasattr(rotary, "mrope_section") else position_ids
 
 
 def _packs_sequences(position_ids: torch.Tensor) -> bool:
@@ -122,11 +124,10 @@ class FusedDecoder(nn.Module):
     def rotary_tables(self, position_ids: torch.Tensor) -> list[Rotary]:
         """The model's own cos and sin, so that every kind of scaling stays its business."""
         like = torch.empty(0, dtype=torch.float32)
+        positions = _rotary_positions(self.rotary_emb, position_ids)
         with _rotary_lock:
             return [
-                self.rotary_emb(
-                    like, _rotary_positions(position_ids), *([] if kind is None else [kind])
-                )
+                self.rotary_emb(like, positions, *([] if kind is None else [kind]))
                 for kind in self._lowbit_fusion.family.rotary_kinds(self.config)
             ]
 
