@@ -38,6 +38,11 @@ def pytest_addoption(parser):
     add("--deadline", type=int, help="a Unix time; slow tests that could pass it are skipped")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that parallel workers end together."""
+    items.sort(key=lambda item: -sum(mark.args[0] for mark in item.iter_markers("slow")))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would scan all that has been imported
 

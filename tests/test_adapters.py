@@ -127,6 +127,7 @@ def loss_of(model, tokenizer):
     return model(ids, labels=ids).loss.item()
 
 
+@pytest.mark.slow(40)
 def test_training_lowers_the_loss_and_the_adapter_reloads(trained, smol, smol_tokenizer):
     folder, after, before = trained
     model = peft.PeftModel.from_pretrained(smol, folder)
@@ -134,6 +135,7 @@ def test_training_lowers_the_loss_and_the_adapter_reloads(trained, smol, smol_to
     assert model.chat(smol_tokenizer, "Hi", max_new_tokens=4)[0] and all(last_call_was_fused(model))
 
 
+@pytest.mark.slow(50)
 def test_merging_keeps_the_gain_or_warns(trained, smol, smol_tokenizer, tmp_path):
     folder, after, before = trained
     with pytest.warns(UserWarning, match="merge_adapter"):

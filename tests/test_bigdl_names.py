@@ -164,6 +164,7 @@ def test_llm_patch(folder):
     assert format_of(model) == "int4" and transformers.AutoModelForCausalLM is stock
 
 
+@pytest.mark.slow(30)
 def test_langchain_and_llamaindex_classes(smol_folder):
     from lowbit_llm.langchain.embeddings import TransformersBgeEmbeddings, TransformersEmbeddings
     from lowbit_llm.langchain.llms import TransformersLLM, TransformersPipelineLLM

@@ -29,6 +29,7 @@ def folder(tmp_path, tokenizer):
     return tmp_path / "float"
 
 
+@pytest.mark.slow(30)
 def test_best_loses_less_on_unseen_text_in_few_more_bytes_and_is_saved(folder, tmp_path):
     original = float_model()
     default = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)

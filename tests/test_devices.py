@@ -61,6 +61,7 @@ def test_a_back_end_matches_the_reference(monkeypatch, backend, name):
 
 @pytest.mark.parametrize("backend", MODULES)
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.slow(30)
 def test_a_model_on_a_back_end(monkeypatch, backend, family):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     fields = MIXTURES.get(family, {}) | sizes
@@ -76,6 +77,7 @@ def test_a_model_on_a_back_end(monkeypatch, backend, family):
     assert not any(layer.fused for layer in lowbit_llm.explain(model).layers)
 
 
+@pytest.mark.slow(30)
 def test_the_triton_kernels_compile_for_a_gpu():
     pytest.importorskip("triton")
     script = os.path.join(os.path.dirname(__file__), "native/compile_triton.py")

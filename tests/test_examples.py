@@ -84,6 +84,7 @@ def test_chatglm2_stream_chat(shared_data, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["first_chat", "save_and_reload", "long_document"])
+@pytest.mark.slow(50)
 def test_notebook(tmp_path, shortened, name):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
     for cell in notebook.cells:
@@ -100,6 +101,7 @@ def test_notebook(tmp_path, shortened, name):
     assert reused[0] == 0 and min(reused[1:]) > (1000 if name == "long_document" else 30)
 
 
+@pytest.mark.slow(50)
 def test_gsm8k(smol_folder, tmp_path, monkeypatch, capsys):
     problems = [("What is 2 + 2? Answer with just the number.", 4), ("What is 1 + 1?", 31337)]
     lines = [json.dumps({"question": text, "answer": f"#### {n}"}) for text, n in problems]

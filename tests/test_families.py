@@ -131,6 +131,7 @@ def test_beams_are_scored_as_the_stock_model_scores_them(trio):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow(15)
 def test_position_8193(family):
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64, "head_dim": 32}
     sizes |= {"partial_rotary_factor": 0.5} if family == "phi3" else {}

@@ -387,6 +387,7 @@ def healthy(tmp_path_factory):
     width=st.sampled_from([1, 1, 4, 8]),
     cut=st.integers(0, 9),
 )
+@pytest.mark.slow(30)
 def test_fuzzed_files_load_or_are_refused(healthy, tmp_path, place, value, width, cut):
     data, at = bytearray(healthy[0]), healthy[1][place % len(healthy[1])]
     data[at : at + width] = bytes([value]) * width

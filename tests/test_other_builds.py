@@ -167,7 +167,7 @@ def run_remotely(command, *arguments, **environment):
 
 
 @needs("--run-builds", "aarch64-linux-gnu-g++", "qemu-aarch64")
-@pytest.mark.slow(400)
+@pytest.mark.slow(500)
 def test_arm_with_and_without_each_extension(tmp_path):
     """Built without OpenMP, so that it also tests the thread pool of Windows and macOS."""
     compiler, server = "aarch64-linux-gnu-g++", str(tmp_path / "serve_calls")

@@ -38,6 +38,7 @@ def test_smollm_stays_close_to_float_with_fusion_and_without(smol, smol_folder, 
     assert mean_kl(unfused(unseen_ids).logits, logits) < 0.002
 
 
+@pytest.mark.slow(20)
 def test_gpt2(tmp_path):
     models = convert_and_reload(lowbit_llm.AutoModelForCausalLM, "openai-community/gpt2", tmp_path)
     tokenizer = lowbit_llm.AutoTokenizer.from_pretrained(tmp_path)
@@ -50,6 +51,7 @@ def test_gpt2(tmp_path):
     assert (tmp_path / "model.safetensors").stat().st_size < 82e6
 
 
+@pytest.mark.slow(20)
 def test_flan_t5(tmp_path):
     models = convert_and_reload(lowbit_llm.AutoModelForSeq2SeqLM, "google/flan-t5-small", tmp_path)
     tokenizer = lowbit_llm.AutoTokenizer.from_pretrained(tmp_path)
@@ -58,6 +60,7 @@ def test_flan_t5(tmp_path):
     assert torch.equal(*outputs) and "Das Haus ist" in tokenizer.decode(outputs[0][0])
 
 
+@pytest.mark.slow(20)
 def test_whisper(tmp_path):
     name = "openai/whisper-tiny"
     models = convert_and_reload(lowbit_llm.AutoModelForSpeechSeq2Seq, name, tmp_path)

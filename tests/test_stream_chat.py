@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tiny import QUESTIONS, TEMPLATE, byte_tokenizer, converse, float_model, low_bit_model
 
 import lowbit_llm
-from lowbit_llm.kernels import layers, token_pass
 from lowbit_llm.nn.cache_argument import cache_argument_of
+from lowbit_llm.ops import native
 
 # Printable bytes only, so that a reply's text gives its tokens back.
 PLAIN = {"max_new_tokens": 6, "suppress_tokens": list(range(94, 264))}
@@ -50,7 +50,7 @@ def test_unfused_turns_part_only_at_a_near_tie(smol, smol_tokenizer):
 
 def interrupted_turn(model, question, history, cache, native_calls, monkeypatch):
     """Ctrl-C right after so many native calls. Returns the last cache that was seen."""
-    honest, calls = layers.call, iter(range(native_calls))
+    honest, calls = native.call, iter(range(native_calls))
 
     def call(*arguments):
         honest(*arguments)
@@ -58,8 +58,7 @@ def interrupted_turn(model, question, history, cache, native_calls, monkeypatch)
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(layers, "call", call)
-        patch.setattr(token_pass, "call", call)
+        patch.setattr(native, "call", call)
         options = {**PLAIN, "max_new_tokens": 40, "return_past_key_values": True}
         for step in model.stream_chat(byte_tokenizer(), question, history, cache, **options):
             cache = step[2]
@@ -69,7 +68,7 @@ def interrupted_turn(model, question, history, cache, native_calls, monkeypatch)
 ACTIONS = st.sampled_from(["ask", "ask", "edit", "retry", "abandon", "interrupt", "stale", "none"])
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 @settings(max_examples=12)
 @given(steps=st.lists(st.tuples(ACTIONS, st.integers(0, 9)), min_size=4, max_size=9))
 def test_any_edits_and_caches_equal_a_cold_run(monkeypatch, family, steps):

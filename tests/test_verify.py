@@ -194,6 +194,7 @@ def test_a_saved_model_needs_its_original_for_costs(tmp_path):
         verify(model, original=tmp_path, long_tokens=0)
 
 
+@pytest.mark.slow(40)
 def test_the_default_format_on_a_real_model(smol, pytestconfig):
     tokens, long_tokens = (512, 256) if pytestconfig.getoption("--brief") else (2048, 512)
     verdict = verify(smol, original=SMOL, tokens=tokens, long_tokens=long_tokens)
