@@ -59,7 +59,8 @@ def interrupted_turn(model, question, history, cache, native_calls, monkeypatch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(native, "call", call)
-        options = {**PLAIN, "max_new_tokens": 40, "return_past_key_values": True}
+        # A step is one call, and short drafts leave enough of them to interrupt.
+        options = {**PLAIN, "max_new_tokens": 40, "lookahead": 2, "return_past_key_values": True}
         for step in model.stream_chat(byte_tokenizer(), question, history, cache, **options):
             cache = step[2]
     return cache
