@@ -1,6 +1,7 @@
 """A tokenizer from GGUF metadata."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from gguf import TokenType
@@ -18,82 +19,66 @@ from transformers import PreTrainedTokenizerFast
 
 from ..leftovers import Recorded, UnsupportedError, any_of, refuse_settings
 from .container import GGUFFile
+from .splits import SPLIT_OF_ARCHITECTURE, SPLITS, Split
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _by_words(digits: str, letters: str = r"\p{L}") -> str:
-    word, marks = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return "|".join((_CONTRACTIONS, word, digits, marks, _SPACES))
-
-
-def _by_case(digits: str, ending: str) -> str:
-    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}{ending}" for a, b in ("*+", "+*"))
-    return "|".join((*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
-
-
-# A file only names the patterns that split text before merging.
-_SPLITS = {
-    name: patterns
-    for names, patterns in {
-        ("gpt-2",): [_GPT2],
-        ("smollm",): [r"\p{N}", _GPT2],
-        ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx", "chatglm-bpe", "glm4", "glm5"): [
-            _by_words(r"\p{N}{1,3}")
-        ],
-        ("qwen2", "deepseek-r1-qwen"): [_by_words(r"\p{N}")],
-        ("qwen35",): [_by_words(r"\p{N}", r"\p{L}\p{M}")],
-        ("gpt-4o",): [_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?")],
-        ("tekken",): [_by_case(r"\p{N}", "")],
-        ("deepseek-v3",): [
-            r"\p{N}{1,3}",
-            "[一-龥぀-ゟ゠-ヿ]+",
-            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-            + _SPACES,
-        ],
-    }.items()
-    for name in names
-}
-_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "glm4", "glm5", "gpt-4o", "tekken")
-_NORMALIZED_BY_DEFAULT = ("qwen2", "deepseek-r1-qwen", "qwen35")
-_STARTS_BY_DEFAULT = ("llama3", "llama-v3", "llama-bpe", "tekken")
 # The list of tokens shows the same, or llama.cpp applies the key only to other kinds of tokenizer.
 _HARMLESS = any_of(r"""
     .*_token_ids? pre scores merges added_tokens token_type_count suppress_tokens add_space_prefix
     add_sep_token remove_extra_whitespaces clean_spaces precompiled_charsmap
 """)
 # Chat templates end turns with these, and many files do not list them as stops.
-_TURN_ENDS = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|call|>",
-)
+_TURN_ENDS = """
+    <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <end_of_turn> <|endoftext|> <|end_of_text|> <|call|>
+    <|return|> <eos> <turn|> <|tool_response> <end_of_utterance> [EOT] [EOS] [e~[
+"""
+# In other architectures these end a message, which another of the same turn may follow.
+_OWN_TURN_ENDS = {"phi3": "<|end|>", "phimoe": "<|end|>", "llama4": "<|eom|>"}
+
+Merges = list[tuple[str, ...]]
 
 
-def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer:
-    name = fields.get("pre")
-    if name not in _SPLITS:
-        raise UnsupportedError(f"it splits text in a way, {name!r:.40}, that is not known")
-    if (scheme := fields.get("metaspace.prepend_scheme", "never")) != "never":
-        refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
+def _listed_merges(vocabulary: dict[str, int], fields: dict[str, Any]) -> Merges:
     merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
     if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
         raise ValueError("its merges do not fit its tokens")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _WHOLE_WORDS_FIRST))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
+    return merges
+
+
+def _implied_merges(vocabulary: dict[str, int], best_first: Iterable[str]) -> Merges:
+    """SentencePiece and tiktoken merge whichever two neighbours make the best piece."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in best_first
+        for cut in range(1, min(len(piece), 256))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+
+
+def _split_of(file: GGUFFile) -> Split:
+    name = file.metadata.get(f"{_PREFIX}pre")
+    if name in (None, "default"):
+        name = SPLIT_OF_ARCHITECTURE.get(file.metadata.get("general.architecture"), name)
+    if name not in SPLITS:
+        raise UnsupportedError(f"it splits text in a way, {name!r:.40}, that is not known")
+    return SPLITS[name]
+
+
+def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any], split: Split) -> Tokenizer:
+    if (scheme := fields.get("metaspace.prepend_scheme", "never")) != "never":
+        refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
+    if fields.get("pre") == "kimi-k2" and "merges" not in fields:
+        merges = _implied_merges(vocabulary, sorted(vocabulary, key=vocabulary.__getitem__))
+    else:
+        merges = _listed_merges(vocabulary, fields)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=split.whole_words_first))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         pre_tokenizers.Sequence([*splits, as_bytes]),
         decoders.ByteLevel(),
     )
-    if fields.get("normalizer.nfc", name in _NORMALIZED_BY_DEFAULT):
+    if fields.get("normalizer.nfc", split.normalizes):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
@@ -101,17 +86,15 @@ def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any]) -> Tokenizer
 def _sentencepiece(
     vocabulary: dict[str, int], fields: dict[str, Any], added: list[AddedToken]
 ) -> Tokenizer:
-    """SentencePiece merges whichever two neighbours make the piece with the best score."""
+    """Gemma 4's kind lists its merges, and puts no space before the text."""
     scores, kinds = fields["scores"], fields["token_type"]
-    pieces = [
-        p for p, i in vocabulary.items() if kinds[i] in (TokenType.NORMAL, TokenType.USER_DEFINED)
-    ]
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
-        for cut in range(1, min(len(piece), 256))
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
-    ]
+    is_scored = fields["model"] == "llama"
+    if is_scored:
+        mergeable = (TokenType.NORMAL, TokenType.USER_DEFINED)
+        pieces = [piece for piece, index in vocabulary.items() if kinds[index] in mergeable]
+        merges = _implied_merges(vocabulary, sorted(pieces, key=lambda p: -scores[vocabulary[p]]))
+    else:
+        merges = _listed_merges(vocabulary, fields)
     unknown = next((p for p, i in vocabulary.items() if kinds[i] == TokenType.UNKNOWN), None)
     tokenizer = Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
@@ -119,7 +102,7 @@ def _sentencepiece(
     scheme = fields.get("metaspace.prepend_scheme", "always")
     if scheme not in ("always", "first", "never"):
         refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
-    prefixed = fields.get("add_space_prefix", True) and scheme != "never"
+    prefixed = fields.get("add_space_prefix", is_scored) and scheme != "never"
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(
         [*steps, *([decoders.Strip(" ", 1, 0)] if prefixed else [])]
@@ -148,7 +131,7 @@ def _added_tokens(tokens: list[str], kinds: list[int], file: GGUFFile) -> list[A
     """Those that are found in text before it is split."""
     # Phi-3's take in the white space after them. No key says so: llama.cpp too goes by the name.
     name = file.metadata.get("general.name", file.metadata.get("general.architecture"))
-    is_phi3 = bool(re.search(r"phi[-_ ]?3", str(name), re.IGNORECASE))
+    is_phi3 = bool(re.search(r"phi[-_ ]?(3|moe)", str(name), re.IGNORECASE))
     is_phi3 &= file.metadata[f"{_PREFIX}model"] == "llama"
 
     def strips(token: str) -> bool:
@@ -200,10 +183,7 @@ def special_token_ids(file: GGUFFile) -> dict[str, Any]:
         value = fields.get(f"{name}_token_id")
         return value if isinstance(value, int) and 0 <= value < len(tokens) else None
 
-    ends = {
-        *_TURN_ENDS,
-        *(["<|end|>"] if file.metadata.get("general.architecture") == "phi3" else []),
-    }
+    ends = {*_TURN_ENDS.split(), _OWN_TURN_ENDS.get(str(file.metadata.get("general.architecture")))}
     stops = [number(name) for name in ("eos", "eot", "eom")]
     more = fields.get("eos_token_ids")  # Ollama lists them
     more = set(more) if isinstance(more, list) else set()
@@ -220,7 +200,7 @@ def read_tokenizer(file: GGUFFile) -> Any:
     fields, ids = _fields(file), special_token_ids(file)
     try:
         kind = fields.get("model")
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise UnsupportedError(f"its tokenizer is of a kind, {kind!r:.40}, that is not known")
         tokens = [
             token.replace(" ", "▁") if kind == "llama" and not token.strip(" ") else token
@@ -232,9 +212,10 @@ def read_tokenizer(file: GGUFFile) -> Any:
         vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}
         added = _added_tokens(tokens, fields["token_type"], file)
         if kind == "gpt2":
-            backend = _byte_level(vocabulary, fields)
+            split = _split_of(file)
+            backend, starts = _byte_level(vocabulary, fields, split), split.starts
         else:
-            backend = _sentencepiece(vocabulary, fields, added)
+            backend, starts = _sentencepiece(vocabulary, fields, added), True
         backend.add_special_tokens([token for token in added if token.special])
         backend.add_tokens([token for token in added if not token.special])
         numbers = {
@@ -247,7 +228,6 @@ def read_tokenizer(file: GGUFFile) -> Any:
             for name, number in numbers.items()
             if number is not None
         }
-        starts = kind == "llama" or fields.get("pre") in _STARTS_BY_DEFAULT
         first = numbers["bos"] if fields.get("add_bos_token", starts) else None
         last = numbers["eos"] if fields.get("add_eos_token") else None
         if (first, last) != (None, None):
