@@ -1,26 +1,12 @@
 """The gated delta nets of Qwen3.5 and Qwen3-Next, from llama.cpp's layout to transformers'."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ...nn.sources import ComputedSource, RoundedSource, rows_of, stacked_rows
-from ..leftovers import UnsupportedError
-
-Tensors = dict[str, torch.Tensor]
-
-
-def _split(own: Tensors, merged: str, parts: Tensors) -> None:
-    """If the layer has this weight, replaces it by its parts, which are given as row numbers."""
-    if (matrix := own.pop(f"{merged}.weight", None)) is None:
-        return
-    if len(matrix) != sum(map(len, parts.values())):
-        raise ValueError(f"its {merged} has {len(matrix)} rows, which its metadata contradicts")
-    for name, rows in parts.items():
-        if f"{name}.weight" in own:
-            raise UnsupportedError(f"it has both {merged} and {name}")
-        own[f"{name}.weight"] = rows_of(matrix, rows)
+from .layout import Block
+from .steps import split_rows
 
 
 def _by_key_head(heads: int, *sizes: int) -> list[torch.Tensor]:
@@ -44,12 +30,13 @@ def _reordered_columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tenso
     return matrix[:, order]
 
 
-def take_delta_net(own: Tensors, config: Any, is_tiled: bool) -> Tensors:
-    """Takes the net's tensors from a layer's, and returns them under transformers' names.
-
-    transformers keeps the value heads of one key head together. A tiled file has the first value
-    head of every key head, then the second of each, and so on.
+def take_delta_net(own: Block, is_tiled: bool) -> None:
+    """A step. transformers keeps the value heads of one key head together. A tiled file has the
+    first value head of every key head, then the second of each, and so on.
     """
+    config = own.config
+    if dict(enumerate(config.layer_types)).get(own.index or 0) != "linear_attention":
+        return
     key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
     keys, values = key_heads * config.linear_key_head_dim, heads * config.linear_value_head_dim
     channels = 2 * keys + values
@@ -70,7 +57,7 @@ def take_delta_net(own: Tensors, config: Any, is_tiled: bool) -> Tensors:
         },
     }
     for merged, parts in merged_rows.items():
-        _split(own, merged, parts)
+        split_rows(own, merged, parts)
 
     # The file's place for each of transformers' heads, values and channels.
     head_order = torch.arange(heads)
@@ -98,4 +85,4 @@ def take_delta_net(own: Tensors, config: Any, is_tiled: bool) -> Tensors:
         for names, rows in ((("qkv", "z"), (*qkv, z)), (("b", "a"), (b, a))):
             stacked = stacked_rows([found.pop(f"in_proj_{name}.weight") for name in names])
             found[f"in_proj_{''.join(names)}.weight"] = rows_of(stacked, torch.cat(rows).argsort())
-    return {f"linear_attn.{name}": tensor for name, tensor in found.items()}
+    own.found |= {f"linear_attn.{name}": tensor for name, tensor in found.items()}

@@ -26,7 +26,8 @@ class Metadata:
     """Call it with a key, less the architecture's name."""
 
     def __init__(self, file: GGUFFile) -> None:
-        self.file, self.architecture = file, file.metadata.get("general.architecture")
+        self.file = file
+        self.architecture: Any = file.metadata.get("general.architecture")
 
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.by_layer(key, default)
@@ -34,6 +35,9 @@ class Metadata:
             if len(set(value)) != 1:
                 raise UnsupportedError(f"its {self.architecture}.{key} differs between layers")
             value = value[0]
+        return self._checked(key, value)
+
+    def _checked(self, key: str, value: Any) -> Any:
         limit = 2**31 if isinstance(value, int) else math.inf
         if isinstance(value, int | float) and not 0 <= value < limit:
             raise ValueError(f"its {self.architecture}.{key} is {value}")
@@ -45,6 +49,14 @@ class Metadata:
         if value is _REQUIRED:
             raise ValueError(f"it has no {self.architecture}.{key}")
         return value
+
+    def of_layer(self, key: str, index: int | None, default: Any = _REQUIRED) -> Any:
+        value = self.by_layer(key, default)
+        return self._checked(key, value[index or 0] if isinstance(value, list) else value)
+
+    def each_layer(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        """A value for each layer, whether the key holds a list or one for all."""
+        return [self.of_layer(key, index, default) for index in range(self.layers)]
 
     def require(self, key: str, *allowed: Any) -> None:
         """Refuses the key if it has another value."""
@@ -62,7 +74,7 @@ class Metadata:
     def head_size(self) -> int:
         return int(
             self("attention.key_length", None)
-            or self("embedding_length") // self("attention.head_count")
+            or self("embedding_length") // max(self.each_layer("attention.head_count"))
         )
 
     def refuse_leftovers(self) -> None:

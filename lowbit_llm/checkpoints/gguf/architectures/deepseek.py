@@ -1,0 +1,85 @@
+"""Models with DeepSeek's latent attention."""
+
+import torch
+
+from ....nn.sources import ComputedSource, Source
+from ...leftovers import UnsupportedError
+from ..layout import Block, Layout, Settings
+from ..metadata import Metadata
+from ..rope import read_rope
+from ..settings import SIGMOID, grouped_experts
+
+_NAMES = {
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b")},
+    **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
+
+
+def _join_up_projection(block: Block) -> None:
+    """The file has kv_b_proj split by head, with the keys' half transposed."""
+    if "attn_k_b.weight" not in block:
+        return
+    keys, values = block.pop("attn_k_b.weight"), block.pop("attn_v_b.weight")
+
+    def join() -> torch.Tensor:
+        return torch.cat(
+            [part.float() for k, v in zip(keys, values, strict=True) for part in (k.T, v)]
+        )
+
+    if not isinstance(keys[0], Source) and not isinstance(values[0], Source):
+        block["attn_kv_b.weight"] = join()
+    else:
+        shape = len(keys) * (keys[0].shape[1] + len(values[0])), values[0].shape[1]
+        block["attn_kv_b.weight"] = ComputedSource.of(shape, join, "transposed blocks", "sym_int8")
+
+
+def _latent_attention(get: Metadata) -> Settings:
+    rotary, rope = get("rope.dimension_count"), read_rope(get)
+    log_multiplier = get("rope.scaling.yarn_log_multiplier", 0)
+    if log_multiplier and rope["rope_type"] == "yarn":
+        get.require("rope.scaling.attn_factor", 1)
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * log_multiplier, 5)
+    get("attention.head_count_kv", 1)  # of the latent cache
+    return {
+        "rope_parameters": rope,
+        "num_key_value_heads": get("attention.head_count"),
+        "q_lora_rank": get("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": get("attention.kv_lora_rank"),
+        "head_dim": rotary,
+        "qk_rope_head_dim": rotary,
+        "qk_nope_head_dim": get("attention.key_length_mla", get("attention.key_length")) - rotary,
+        "v_head_dim": get("attention.value_length_mla", get("attention.value_length")),
+    }
+
+
+def deepseek2(get: Metadata) -> Layout:
+    if not get.has("exp_probs_b.bias"):
+        raise UnsupportedError("its experts are routed as DeepSeek-V2's, without exp_probs_b")
+    settings = _latent_attention(get) | grouped_experts(get, SIGMOID)
+    return Layout("deepseek_v3", settings, [_join_up_projection], _NAMES)
+
+
+def glm_dsa(get: Metadata) -> Layout:
+    # Early files of GLM-5.2, which alone has this long a context, do not say which layers share.
+    shares = get("context_length") >= 2**20
+    usual = [not shares or index < 2 or index % 4 == 2 for index in range(get.layers)]
+    has_own = get.each_layer("attention.indexer.types", usual)
+    settings = {
+        **_latent_attention(get),
+        **grouped_experts(get, SIGMOID),
+        "index_n_heads": get("attention.indexer.head_count"),
+        "index_head_dim": get("attention.indexer.key_length"),
+        "index_topk": get("attention.indexer.top_k"),
+        "indexer_types": ["full" if own else "shared" for own in has_own],
+    }
+    sharing = "|".join(str(index) for index, own in enumerate(has_own) if not own)
+    unused = rf"blk\.({sharing})\.indexer\..*"
+    return Layout("glm_moe_dsa", settings, [_join_up_projection], _NAMES, unused=unused)
+
+
+ARCHITECTURES = {"deepseek2": deepseek2, "glm-dsa": glm_dsa}

@@ -1,0 +1,51 @@
+"""Groups of config fields that several architectures read alike."""
+
+from .layout import OMITTED, Settings
+from .metadata import Metadata
+from .rope import read_rope
+
+SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3  # values of expert_gating_func
+
+
+def partial_rope(get: Metadata) -> Settings:
+    share = get("rope.dimension_count", get.head_size) / get.head_size
+    return {"rope_parameters": read_rope(get) | {"partial_rotary_factor": share}}
+
+
+def layer_norms(get: Metadata, name: str) -> Settings:
+    """For norms that subtract the mean. `name` is the config's field for their epsilon."""
+    return {"rms_norm_eps": OMITTED, name: get("attention.layer_norm_epsilon")}
+
+
+def windows(get: Metadata, period: int, default: int = 0) -> Settings:
+    """The last of each `period` layers sees everything. Without a window, all do."""
+    window = get("attention.sliding_window", default)
+    slides = get.by_layer("attention.sliding_window_pattern", period)
+    if not isinstance(slides, list):
+        slides = [not slides or (index + 1) % slides for index in range(get.layers)]
+    return {
+        "sliding_window": window or get("context_length"),
+        "layer_types": [
+            "sliding_attention" if window and each else "full_attention"
+            for each in slides[: get.layers]
+        ],
+    }
+
+
+def experts(get: Metadata, count: str, *gating: int) -> Settings:
+    """`count` is the config's field for their number, and `gating` the functions that it runs."""
+    get.require("expert_gating_func", 0, *gating or [SOFTMAX])
+    return {count: get("expert_count"), "num_experts_per_tok": get("expert_used_count")}
+
+
+def grouped_experts(get: Metadata, *gating: int) -> Settings:
+    """As DeepSeek's configs have them: groups, shared experts, and dense first layers."""
+    return experts(get, "n_routed_experts", *gating) | {
+        "n_shared_experts": get("expert_shared_count"),
+        "moe_intermediate_size": get("expert_feed_forward_length"),
+        "first_k_dense_replace": get("leading_dense_block_count", 0),
+        "routed_scaling_factor": get("expert_weights_scale", 0) or 1.0,
+        "norm_topk_prob": get("expert_weights_norm", False),
+        "n_group": get("expert_group_count", 0) or 1,
+        "topk_group": get("expert_group_used_count", 0) or 1,
+    }
