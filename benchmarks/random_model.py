@@ -3,16 +3,21 @@
 usage: python benchmarks/random_model.py SHAPE FOLDER TOKENIZER
 """
 
-import itertools
 import json
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
 
+WINDOW, FULL = "sliding_attention", "full_attention"
+
+# A cut shape keeps the released widths, heads, windows and experts per token. Its vocabulary is cut
+# as much as its depth, which keeps the head's share of the bytes that a token reads.
 SHAPES = {
     # ChatGLM2-6B's.
     "glm-6b": transformers.GlmConfig(
@@ -38,47 +43,158 @@ SHAPES = {
         linear_num_value_heads=16,
         tie_word_embeddings=True,
     ),
-    # A tenth of the layers and half of the experts. The vocabulary is cut to keep the head's share.
+    # A tenth of the layers and half of the experts.
     "qwen3.5-35b-a3b-cut": transformers.Qwen3_5MoeTextConfig(
         vocab_size=49152, num_hidden_layers=4, num_experts=128
     ),
+    # 2 of 47 layers, without the one dense layer.
+    "glm-4.7-flash-cut": transformers.Glm4MoeLiteConfig(
+        vocab_size=6656,
+        num_hidden_layers=2,
+        mlp_layer_types=["sparse"] * 2,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+    ),
+    # 4 of 40 layers, 64 of 256 experts, and 1/200 of the n-gram table. The indexer and the table's
+    # layer are as in Qwen3.8-Flash-Next.
+    "qwen4-35b-a3b-cut": transformers.Qwen4MoeTextConfig(
+        vocab_size=24832,
+        num_hidden_layers=4,
+        num_experts=64,
+        num_experts_per_tok=8,
+        indexer_head_dim=128,
+        ple_layer_ids=[2],
+        ngram_vocab_size_base=50_000,
+        split_ngram_parts=8,
+        eos_token_id=2,
+        max_position_embeddings=262144,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    ),
+    # 6 of 35 layers. The last layer and one that it shares from must be global, so a third of them
+    # are, for a fifth.
+    "gemma-4-e2b-cut": transformers.Gemma4TextConfig(
+        vocab_size=45056,
+        vocab_size_per_layer_input=45056,
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_hidden_layers=6,
+        layer_types=[WINDOW, WINDOW, FULL] * 2,
+        num_key_value_heads=1,
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
+    # 3 of 30 layers, so a third are global, for a sixth. 56 of 128 experts.
+    "gemma-4-26b-a4b-cut": transformers.Gemma4TextConfig(
+        vocab_size=26112,
+        hidden_size=2816,
+        hidden_size_per_layer_input=0,
+        intermediate_size=2112,
+        num_hidden_layers=3,
+        layer_types=[WINDOW, WINDOW, FULL],
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        sliding_window=1024,
+        enable_moe_block=True,
+        num_experts=56,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        final_logit_softcapping=30.0,
+    ),
+    # 2 of 24 layers.
+    "gpt-oss-20b-cut": transformers.GptOssConfig(
+        vocab_size=16768, num_hidden_layers=2, num_local_experts=32
+    ),
+    # 3 of 10 convolutions, and 2 of 6 attention layers.
+    "lfm2-1.2b-cut": transformers.Lfm2Config(
+        vocab_size=20480, hidden_size=2048, num_hidden_layers=5, full_attn_idxs=[2, 4]
+    ),
+    # 2 of 23 Mamba blocks, 2 of 23 mixtures, 1 of 6 attention blocks, and 48 of 128 experts.
+    "nemotron-nano-30b-a3b-cut": transformers.NemotronHConfig(
+        vocab_size=12544,
+        hidden_size=2688,
+        hybrid_override_pattern="MEM*E",
+        num_key_value_heads=2,
+        mamba_num_heads=64,
+        intermediate_size=1856,
+        moe_intermediate_size=1856,
+        moe_shared_expert_intermediate_size=3712,
+        n_routed_experts=48,
+        num_experts_per_tok=6,
+        routed_scaling_factor=2.5,
+        max_position_embeddings=262144,
+    ),
 }
+
+
+def save_tokenizer(name: str, vocab_size: int, folder: Path) -> None:
+    """Saves a BPE tokenizer without the tokens that the model has no row for."""
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_bytes())
+    bpe = tokenizer["model"]
+    kept = bpe["vocab"] = {token: i for token, i in bpe["vocab"].items() if i < vocab_size}
+    bpe["merges"] = [(a, b) for a, b in bpe["merges"] if {a, b, a + b} <= kept.keys()]
+    path.write_text(json.dumps(tokenizer))
+
+
+def checkpoint_entries(model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The tensors of a model on the meta device, under the names that its checkpoints use.
+
+    Norms, decays and hash constants get their initial values. Matrices and biases stay empty.
+    """
+    for module in model.modules():
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if own and all(tensor.ndim < 2 for tensor in own):
+            module.to_empty(device="cpu", recurse=False)
+    model.initialize_weights()
+    entries = model.state_dict()
+    if model.config.tie_word_embeddings:
+        del entries["lm_head.weight"]
+    return revert_weight_conversion(model, entries)
 
 
 def main() -> None:
     config, folder = SHAPES[sys.argv[1]], Path(sys.argv[2])
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(sys.argv[3]).save_pretrained(folder)
+    save_tokenizer(sys.argv[3], config.vocab_size, folder)
+    entries = checkpoint_entries(model)
 
-    # Drawing billions of numbers takes minutes, so each weight is some stretch of one pool.
-    pool = (torch.randn(max(p.numel() for p in model.parameters()) + (1 << 20)) / 50).bfloat16()
+    # Drawing billions of numbers takes minutes, so each matrix is some stretch of one pool.
+    largest = max(tensor.shape[-2:].numel() for tensor in entries.values())
+    pool = (torch.randn(largest + (1 << 20)) / 50).bfloat16()
 
-    def draw(shape: torch.Size) -> torch.Tensor:
-        start = int(torch.randint(1 << 20, ()))
-        return pool[start : start + shape.numel()].view(shape).clone()
+    def fill(name: str, entry: torch.Tensor) -> torch.Tensor:
+        if not entry.is_meta:
+            return entry
+        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        for matrix in tensor.view(-1, entry.shape[-2:].numel()):
+            start = int(torch.randint(1 << 20, ()))
+            matrix.copy_(pool[start : start + len(matrix)])
+        # Routers spread their choices if a token outweighs what the layers add to all tokens alike.
+        if re.search(r"(embed_tokens|embeddings)\.weight", name) and not config.tie_word_embeddings:
+            tensor *= 100
+        return tensor
 
+    layers = defaultdict(list)
+    for name in entries:
+        layers[tuple(re.findall(r"layers\.\d+", name))].append(name)
     files = {}
-    layers = itertools.groupby(model.state_dict().items(), lambda item: re.findall(r"\d+", item[0]))
-    for number, (_, entries) in enumerate(layers):
-        tensors = {}
-        for name, empty in entries:
-            if name == "lm_head.weight" and config.tie_word_embeddings:
-                continue
-            if ".experts." not in name:
-                tensors[name] = draw(empty.shape).add_(name.endswith("norm.weight"))
-                continue
-            # Checkpoints store each expert's matrices apart.
-            owner, _, stack = name.rpartition(".")
-            for expert, matrix in enumerate(empty):
-                kinds = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
-                for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
-                    tensors[f"{owner}.{expert}.{kind}.weight"] = draw(part.shape)
-        if tensors:
-            save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
-        files |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
+    for number, names in enumerate(layers.values()):
+        file = f"model-{number:05}.safetensors"
+        tensors = {name: fill(name, entries[name]) for name in names}
+        save_file(tensors, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(names, file)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
