@@ -11,6 +11,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from .atomic import finish_interrupted_save
 from .folder import MTP_FOLDER, PROCESSOR_FILES, TOKENIZER_FILES, VOCABULARY_FILES, files_in
+from .tables import TABLE_FILE_MARK
 
 _QUANT_METHOD = "lowbit_llm"
 
@@ -96,7 +97,8 @@ def _architecture(folder: Path) -> dict[str, Any]:
 
 def _old_weights(folder: Path, staging: Path, variant: str | None) -> list[str]:
     suffix = re.escape(f".{variant}") if variant else ""
-    own = rf"model{suffix}{_SHARD}\.safetensors|model\.safetensors\.index{suffix}\.json"
+    part = rf"({_SHARD}|{TABLE_FILE_MARK}\d+)"
+    own = rf"model{suffix}{part}\.safetensors|model\.safetensors\.index{suffix}\.json"
     old = files_in(folder, re.compile(own))
     others = sorted(set(files_in(folder, _WEIGHTS)) - set(old))
     if others and _architecture(folder) != _architecture(staging):

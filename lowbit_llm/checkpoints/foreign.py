@@ -20,6 +20,7 @@ from .origin import find_file, hub_options
 from .quantized.layers import read_quantized
 from .quantized.modules import restore_modules
 from .quantized.settings import check_settings
+from .tables import take_tables
 
 Location = str | os.PathLike[str]
 # Builds a config's model on the meta device.
@@ -183,6 +184,7 @@ def read_foreign(
     if method == "bigdl":
         state = read_bigdl(tensors, settings["format"], empty, name)
     else:
-        state = read_quantized(tensors, settings, name)
+        tables = take_tables(tensors, settings, name)
+        state = read_quantized(tensors, settings, name) | tables
         restore_modules(state, settings, empty)
     return Foreign(config, state, generation_config_of(name, config, options), tokenizer)

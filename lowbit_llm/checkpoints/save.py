@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 
 from ..kernels.memory import cache_in_huge_pages
 from ..nn.extend import drop_transients
+from ..nn.mapped_table import mapped_tables
 from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
 from .origin import Origin
 from .structure import require_described_by_config
+from .tables import TABLE_FILE_MARK, write_tables
 from .wrappers import has_adapters, unwrapped
 
 _SHARD_SIZE = "5GB"
@@ -30,6 +32,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def _leave_files(model: Any) -> None:
     """Copies the tensors into memory, and lets go of everything that points to the old ones."""
+    if any(table.is_in_files for table in mapped_tables(model).values()):
+        raise ValueError(
+            "This model reads its n-gram table from that folder, and Windows cannot replace a "
+            "file that is in use. Save to another folder."
+        )
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
         vars(tensor).pop("_lowbit_memo", None)
@@ -80,9 +87,10 @@ def _failure(model: Any, folder: Path, error: Exception) -> OSError:
     remedy = "Choose a folder that you can write to"
     if any(os.strerror(code) in str(error) for code in _NO_ROOM):
         free = f"{shutil.disk_usage(folder).free / 1e9:.1f} GB" if folder.is_dir() else "nothing"
+        size = model.get_memory_footprint() + sum(t.nbytes for t in mapped_tables(model).values())
         remedy = (
-            f"The model needs {model.get_memory_footprint() / 1e9:.1f} GB of disk space and {free} "
-            "is free. Free some space or choose another folder"
+            f"The model needs {size / 1e9:.1f} GB of disk space and {free} is free. "
+            "Free some space or choose another folder"
         )
     return OSError(f"Could not save to {folder}: {error}. {remedy}; an earlier save there is kept.")
 
@@ -131,6 +139,9 @@ def save_checkpoint(
                     save_pretrained(staging, **options)
             if not adapter_alone:
                 _save_without_adapters(model, lambda: save_pretrained(staging, **options))
+                with unwrapped(model):
+                    if tables := mapped_tables(model):
+                        write_tables(tables, staging, options.get("variant"))
             is_complete = _save_preprocessors(origin, staging)
     except Exception as error:
         # tokenizers reports a failed write as a bare Exception.
@@ -138,7 +149,8 @@ def save_checkpoint(
             raise
         raise _failure(model, folder, error) from error
     for file in folder.glob("model*.safetensors"):
-        cache_in_huge_pages(file, is_cached=True)
+        if TABLE_FILE_MARK not in file.name:
+            cache_in_huge_pages(file, is_cached=True)
 
 
 def _save_without_adapters(model: Any, save: Callable[[], None]) -> None:

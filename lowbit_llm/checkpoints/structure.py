@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from ..nn.extend import stock_class
+from ..nn.mapped_table import mapped_tables
 from ..nn.packed_module import PackedModule
 
 
 def _difference(model: Any, rebuilt: Any) -> str | None:
     ours = dict(model.named_parameters(remove_duplicate=False))
+    for name in mapped_tables(model):
+        ours[f"{name}.weight"] = model.get_submodule(name).weight
     expected = dict(rebuilt.named_parameters(remove_duplicate=False))
     for name, parameter in expected.items():
         if name not in ours:

@@ -32,6 +32,12 @@ def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def advise_random_reads(tensor: torch.Tensor, is_random: bool) -> None:
+    """For a view of a file. Random reads fetch only their own page, and nothing ahead of it."""
+    if sys.platform == "linux":
+        _advise(tensor, mmap.MADV_RANDOM if is_random else mmap.MADV_NORMAL)
+
+
 def allocate_bytes(count: int) -> torch.Tensor:
     """Uninitialized int8 memory that kernels will stream."""
     return with_huge_pages(torch.empty(count, dtype=torch.int8, device="cpu"))

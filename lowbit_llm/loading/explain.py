@@ -14,6 +14,7 @@ from ..models import family_names
 from ..models.decoder import FusedDecoder
 from ..models.patch import find_decoders
 from ..nn.layers import PACKABLE
+from ..nn.mapped_table import mapped_tables
 from ..nn.packed_module import HoldsPacked, is_low_bit
 from ..nn.stacks import stack_names, stack_shape
 
@@ -88,6 +89,10 @@ def _report_weights(model: nn.Module) -> list[WeightReport]:
             owner = first_owner.setdefault(id(stored), own_name)
             tied_to = None if owner == own_name else owner
             reports.append(WeightReport(own_name, format, tuple(shape), stored.nbytes, tied_to))
+    for name, table in mapped_tables(model).items():
+        reports.append(
+            WeightReport(name, f"{table.format}, mapped", table.shape, table.nbytes, None)
+        )
     return reports
 
 

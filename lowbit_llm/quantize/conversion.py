@@ -5,16 +5,19 @@ import hashlib
 import re
 import statistics
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..formats import FORMATS
 from ..formats.rounded import RoundedMatrix, repack
 from ..kernels.library import NotFiniteError
 from ..kernels.memory import return_freed_memory
 from ..models.patch import fuse, unfuse
+from ..nn.mapped_table import adopt_tables, mapped_tables
 from ..nn.sources import ComputedSource, Source
 from .budget import fit_formats, least_bytes, measure_sensitivity
 from .calibration import built_in_ids, call_inputs, own_window, takes_text
@@ -225,6 +228,8 @@ def convert_model(
 
     `fresh` names parameters that the checkpoint lacks. They stay in float, to be trained.
     """
+    if isinstance(model, PreTrainedModel):  # the save of any other module holds only parameters
+        adopt_tables(model)
     weights = [weight for weight in select_weights(model, config) if weight.name not in fresh]
     _warn_of_floats(model, weights, config, fresh)
     weights = _keep_rounded(weights, config)
@@ -258,7 +263,10 @@ def convert_model(
     if ids is not None:
         digest = hashlib.sha256(ids.numpy().tobytes()).hexdigest()
         config.calibration = {"text": source, "tokens": ids.numel(), "sha256": digest}
-    OnePass(weights, owns_sources, is_best).run(
-        model, None if ids is None else call_inputs(model, ids)
-    )
+    with ExitStack() as reading:
+        for table in mapped_tables(model).values():
+            reading.enter_context(table.read_once(random_reads=True))
+        OnePass(weights, owns_sources, is_best).run(
+            model, None if ids is None else call_inputs(model, ids)
+        )
     return_freed_memory()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..nn.extend import restore
+from ..nn.mapped_table import mapped_tables
 from ..nn.packed_module import HoldsPacked
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,6 +21,8 @@ def unpack_in_place(model: Any) -> None:
             if id(parameter) not in floats:
                 floats[id(parameter)] = parameter, nn.Parameter(module.unpacked(name))  # type: ignore[assignment]
         module._parameters.update({name: floats[id(each)][1] for name, each in packed.items()})
+    for module in map(model.get_submodule, mapped_tables(model)):
+        module.weight = nn.Parameter(module.weight.materialize())
     for module in model.modules():
         restore(module)
         for name in ("is_quantized", "quantization_method", "hf_quantizer"):

@@ -11,9 +11,11 @@ from torch import nn
 from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.files import read_tensors
+from ..checkpoints.tables import TABLE_FILE_MARK, is_table_tensor, take_tables
 from ..kernels.memory import cache_in_huge_pages
 from ..nn.experts import install_packed_stack
 from ..nn.layers import PACKABLE, install_packed
+from ..nn.mapped_table import install_table, mapped_tables, table_modules
 from ..nn.sources import Source
 from ..nn.stacks import stack_names, stack_shape
 from ..private_names import forget_weight_conversions, on_loading_report
@@ -29,6 +31,11 @@ from .texts import Document
 
 def _was_loaded(parameter: torch.Tensor) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def _from_layer_on(name: str) -> str:
+    """What comes before may differ in a checkpoint, as when that is a multimodal model's."""
+    return name[name.rindex("layers.") :]
 
 
 class LowBitQuantizer(HfQuantizer):
@@ -78,16 +85,20 @@ class LowBitQuantizer(HfQuantizer):
         # With a device map, what does not fit may stay in its file.
         may_stay_on_disk = self.device_map not in (None, {"": torch.device("cpu")})
         stored_by_name = ours or read_tensors(files, "meta")
+        values = cache(lambda: ours or read_tensors(files, "cpu"))
+        if self.owns_sources and table_modules(model):
+            self._map_tables(model, values())
+            stored_by_name = {n: t for n, t in stored_by_name.items() if not is_table_tensor(n, t)}
         stored = stored_by_name.values()
         if self.owns_sources or self.pre_quantized:
-            values = cache(lambda: ours or read_tensors(files, "cpu"))
             self._check_report(model, values, request is None or request.may_cut_layers)
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
             if not may_stay_on_disk:
                 require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
                 for file in files:
-                    cache_in_huge_pages(file, is_cached=False)
+                    if TABLE_FILE_MARK not in os.path.basename(file):
+                        cache_in_huge_pages(file, is_cached=False)
             self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
             self._keep_initializers_away(model)
             self.stack_shapes = {
@@ -129,6 +140,21 @@ class LowBitQuantizer(HfQuantizer):
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
 
+    def _map_tables(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
+        """transformers then finds no parameter for their shards, and leaves them unread."""
+        rest = dict(stored)
+        tables = take_tables(rest, {}, self.source_name)
+        for name, module in table_modules(model).items():
+            ending = f"{_from_layer_on(name)}.weight"
+            table: Any = next((t for n, t in tables.items() if n.endswith(ending)), None)
+            try:
+                if table is not None:
+                    install_table(module, table.details[0])
+                elif not any(key.endswith(ending) for key in rest):
+                    raise ValueError("it is missing")
+            except ValueError as error:
+                raise self._mismatch(name, str(error)) from None
+
     def _keep_initializers_away(self, model: Any) -> None:
         """Some models clear a row of a loaded embedding, which here would clear packed bytes."""
         body = set(model.base_model.modules())
@@ -156,6 +182,9 @@ class LowBitQuantizer(HfQuantizer):
         self, model: Any, stored: Callable[[], dict[str, torch.Tensor]], may_cut_layers: bool
     ) -> None:
         def check(report: Any) -> None:
+            if mapped := [f"{_from_layer_on(name)}." for name in mapped_tables(model)]:
+                keys = report.unexpected_keys
+                keys -= {key for key in keys if any(part in key for part in mapped)}
             if unused := unused_tensors(model, report.unexpected_keys, stored, may_cut_layers):
                 raise unused_error(unused, model, self.source_name)
             if absent := absent_tensors(model, report.missing_keys):

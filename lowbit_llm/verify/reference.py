@@ -9,6 +9,8 @@ import transformers
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
+from ..checkpoints.files import read_checkpoint
+from ..checkpoints.tables import take_tables
 from ..formats import PackedWeight, reference
 from ..generation.runtime import runtime_of
 from ..kernels import matrix as kernels
@@ -16,6 +18,7 @@ from ..kernels.memory import evict, is_file_backed
 from ..models.patch import unfuse
 from ..nn.extend import extend
 from ..nn.layers import PACKABLE, LowBitEmbedding
+from ..nn.mapped_table import adopt_tables
 from ..nn.packed_module import PackedModule
 from ..nn.stacks import PackedStacks, has_common_form
 
@@ -113,12 +116,26 @@ class _WidensWhileRunning(nn.Module):
                     evict(data)
 
 
+def _load_with_mapped_tables(source: str, config: Any, options: dict[str, Any]) -> Any:
+    """transformers would join their shards in memory."""
+    tensors = read_checkpoint(source, options)
+    tables = take_tables(tensors, {}, source)
+    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config.get_text_config(), state_dict=tensors | tables, dtype="auto"
+    )
+    adopt_tables(model)
+    return model
+
+
 def load_original(source: str, **options: Any) -> Any:
     """A float checkpoint that computes in float32, with its size as `stored_bytes`."""
     config = transformers.AutoConfig.from_pretrained(source, **options)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{source} is quantized. The original must be a float checkpoint.")
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
+    if getattr(config.get_text_config(), "ple_layer_ids", None):
+        model = _load_with_mapped_tables(source, config, options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
     model.stored_bytes = sum(parameter.nbytes for parameter in model.parameters())
     for module in model.modules():
         # Small ones are widened now: some models cast an input to their dtype.

@@ -116,5 +116,9 @@ def group_size(columns: int, groups: int, settings: Settings) -> int:
     return _size_that_fits(columns, groups, sizes + _stated_blocks(settings, 1))
 
 
+def block_size(rows: int, blocks: int, settings: Settings) -> int:
+    return _size_that_fits(rows, blocks, _stated_blocks(settings, 0))
+
+
 def block_of_row(rows: int, blocks: int, settings: Settings) -> torch.Tensor:
-    return torch.arange(rows) // _size_that_fits(rows, blocks, _stated_blocks(settings, 0))
+    return torch.arange(rows) // block_size(rows, blocks, settings)
