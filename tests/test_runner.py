@@ -81,7 +81,7 @@ def test_pieces_that_share_a_step_keep_their_own_rows(family, want_hidden):
     for feeder, (past, count, keep) in zip(feeders, shapes, strict=True):
         feeder.feed(IDS[:, :past])
         pieces.append(feeder.piece(IDS[:, past : past + count], keep))
-    outputs = feeders[0].runner.step(pieces, want_hidden)
+    outputs = feeders[0].runner.step(pieces, [len(each.tokens) * want_hidden for each in pieces])
     for output, (past, count, keep) in zip(outputs, shapes, strict=True):
         assert torch.equal(output.logits, expected[past + count - keep : past + count])
         assert not want_hidden or torch.equal(output.hidden, hidden[past : past + count])

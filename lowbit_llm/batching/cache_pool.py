@@ -1,11 +1,13 @@
 """The memory of all caches: those in use, and finished ones whose prefixes may come again."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
 
 from ..generation.drafters import common_length
 from ..generation.loop import read_prompts
+from ..generation.mtp import mtp_layer_of
+from ..generation.mtp_drafter import mtp_cache_of, mtp_cache_size
 from ..generation.runner import runner_for
 from ..generation.runtime import LanguageModel
 from ..generation.stream import Stream
@@ -18,6 +20,11 @@ from ..replies.prefix_cache import ChatCache, cache_for_prompt
 _MOST_IDLE = 64
 
 
+def _by_page(nbytes: Callable[[int], int]) -> Callable[[int], int]:
+    of_pages = lru_cache(1024)(lambda pages: nbytes(pages * PAGE_TOKENS))
+    return lambda tokens: of_pages(-(-tokens // PAGE_TOKENS))
+
+
 class CachePool:
     """Memory that caches share is counted for each of them, to be on the safe side."""
 
@@ -27,9 +34,7 @@ class CachePool:
         if isinstance(sample.state, StockState):
             runner = runner_for(model, sample)
             read_prompts(runner, [Stream(runner, sample, sample.state, [0] * PAGE_TOKENS)])
-        self._bytes_for_pages = lru_cache(1024)(
-            lambda pages: sample.state.nbytes(pages * PAGE_TOKENS)
-        )
+        self._model_bytes = _by_page(sample.state.nbytes)
         self.budget = available_bytes() // 4 if budget is None else budget
         if self.bytes_for(1) > self.budget:
             raise ValueError(
@@ -39,16 +44,31 @@ class CachePool:
         self._idle: list[ChatCache] = []  # the least recently used first
         self.idle_bytes = 0
 
+    @cached_property
+    def _mtp_bytes(self) -> Callable[[int], int]:
+        return _by_page(mtp_cache_size(self._model))
+
     def bytes_for(self, tokens: int) -> int:
-        """Of a cache with so many tokens and no snapshots."""
-        return self._bytes_for_pages(-(-tokens // PAGE_TOKENS))
+        """Of a cache with so many tokens, no snapshots and no MTP cache."""
+        return self._model_bytes(tokens)
+
+    def mtp_bytes_for(self, prompt: int, chunk: int) -> int:
+        """The most that an MTP cache takes while it follows a prompt in chunks."""
+        unread = min(prompt, chunk) + PAGE_TOKENS
+        return self._mtp_bytes(prompt) + 4 * unread * mtp_layer_of(self._model).hidden_width
+
+    def bytes_of(self, cache: ChatCache, tokens: int, with_snapshots: bool = True) -> int:
+        """When it has grown to so many tokens."""
+        total = self.bytes_for(tokens) + (cache.state.snapshot_bytes() if with_snapshots else 0)
+        mtp = mtp_cache_of(cache)
+        return total if mtp is None else total + self._mtp_bytes(tokens) + mtp.unread.nbytes
 
     def longest_text(self, most: int) -> int:
         """That fits the budget by itself."""
         return bisect_right(range(1, most + 1), self.budget, key=self.bytes_for)
 
-    def _bytes_of(self, idle: ChatCache) -> int:
-        return self.bytes_for(len(idle.token_ids)) + idle.state.snapshot_bytes()
+    def _idle_bytes_of(self, idle: ChatCache) -> int:
+        return self.bytes_of(idle, len(idle.token_ids))
 
     def new_cache(self) -> ChatCache:
         return ChatCache(self._model, self._identity)
@@ -76,8 +96,8 @@ class CachePool:
         held = cache.token_ids
         others = [old for old in self._idle if old.token_ids != held[: len(old.token_ids)]]
         self._idle = [*others, cache][-_MOST_IDLE:]
-        self.idle_bytes = sum(map(self._bytes_of, self._idle))
+        self.idle_bytes = sum(map(self._idle_bytes_of, self._idle))
 
     def leave_room(self, nbytes: int) -> None:
         while self._idle and self.idle_bytes + nbytes > self.budget:
-            self.idle_bytes -= self._bytes_of(self._idle.pop(0))
+            self.idle_bytes -= self._idle_bytes_of(self._idle.pop(0))

@@ -3,14 +3,17 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from typing import TypeVar
 
 import torch
 
 from ..generation.draft_length import DraftPrice
+from ..generation.mtp_drafter import drop_mtp_cache
 from ..generation.runner import Output, Piece, runner_for
 from ..generation.runtime import LanguageModel
+from ..generation.speculation import propose
 from ..generation.stream import Stream, feed, prompt_pieces
 from ..kernels.structs import PAGE_TOKENS
 from ..replies.options import token_limit
@@ -22,6 +25,8 @@ logger = logging.getLogger("lowbit_llm.batching")
 
 # A prompt waits for another to cache their common prefix, if that saves this many tokens.
 _PREFIX_WORTH_WAITING = 16
+
+Result = TypeVar("Result")
 
 
 def _will_cache_prefix_of(stream: Stream, tokens: list[int]) -> bool:
@@ -78,9 +83,9 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._submitted) + len(self._waiting)
 
-    def _bytes_in_use(self, more_tokens: int = 0) -> int:
+    def _bytes_in_use(self, more_tokens: int = 0, with_snapshots: bool = True) -> int:
         return sum(
-            self.pool.bytes_for(len(stream.tokens) + more_tokens) + stream.state.snapshot_bytes()
+            self.pool.bytes_of(stream.cache, len(stream.tokens) + more_tokens, with_snapshots)
             for stream in self._running
         )
 
@@ -98,9 +103,8 @@ class Scheduler:
         # A draft needs at most one more page.
         may_draft = only_decodes and self._bytes_in_use(PAGE_TOKENS) <= self.pool.budget
         price = self._price.of(len(decoding)) if may_draft else float("inf")
-        for stream in decoding:
-            with _failing_alone(self._running[stream]):
-                pieces[stream] = stream.decode_piece(price)
+        drafts = self._shared(lambda streams: propose(streams, price), decoding, decoding)
+        pieces |= {stream: stream.decode_piece(draft) for stream, draft in drafts.items()}
         self.pool.leave_room(self._bytes_in_use())
         outputs = self._feed(pieces)
         if only_decodes and pieces:
@@ -132,6 +136,11 @@ class Scheduler:
             if self._bytes_in_use() <= self.pool.budget:
                 return
             stream.state.drop_snapshots()
+        # `token_limit` promises room for a lone reply, but not for its MTP cache as well.
+        if len(self._running) == 1 and self._bytes_in_use() > self.pool.budget:
+            [stream] = self._running
+            stream.speculator = None
+            drop_mtp_cache(stream.cache)
 
     def _retire(self) -> None:
         for stream, job in list(self._running.items()):
@@ -150,16 +159,21 @@ class Scheduler:
                 return  # or a flow of short prompts would keep a long one out for good
             if any(_will_cache_prefix_of(stream, job.tokens) for stream in self._running):
                 continue
-            # With room to grow, or the newcomer would soon be put back.
-            texts = [len(job.tokens), *(len(each.tokens) + PAGE_TOKENS for each in self._running)]
-            if sum(map(self.pool.bytes_for, texts)) > self.pool.budget:
-                is_overtaking = True
-                continue
-            self._overtakes = self._overtakes + 1 if is_overtaking else 0
-            self._waiting.remove(job)
             with _failing_alone(job):
+                if self._running and not self._has_room_for(job):
+                    is_overtaking = True
+                    continue
+                self._overtakes = self._overtakes + 1 if is_overtaking else 0
                 self._start(job)
+            self._waiting.remove(job)
             self._make_room()
+
+    def _has_room_for(self, job: Job) -> bool:
+        """With room for the others to grow, or the newcomer would soon be put back."""
+        own = self.pool.bytes_for(len(job.tokens))
+        if job.decoding.speculation.needs_mtp_cache:
+            own += self.pool.mtp_bytes_for(len(job.tokens), self._runner.chunk_tokens)
+        return own + self._bytes_in_use(PAGE_TOKENS, with_snapshots=False) <= self.pool.budget
 
     def _start(self, job: Job) -> None:
         cache = self.pool.cache_for(job.tokens, (stream.cache for stream in self._running))
@@ -187,19 +201,33 @@ class Scheduler:
         return prompt_pieces(reading, budget)
 
     def _feed(self, pieces: dict[Stream, Piece]) -> dict[Stream, Output]:
-        shared = {s: piece for s, piece in pieces.items() if piece.text_length <= self._boundary}
-        outputs: dict[Stream, Output] = {}
-        if self._runner.is_fused and len(shared) > 1:
+        def run(streams: list[Stream]) -> dict[Stream, Output]:
+            return feed(self._runner, {stream: pieces[stream] for stream in streams})
+
+        sharing = [
+            stream for stream, piece in pieces.items() if piece.text_length <= self._boundary
+        ]
+        return self._shared(run, list(pieces), sharing if self._runner.is_fused else [])
+
+    def _shared(
+        self,
+        run: Callable[[list[Stream]], dict[Stream, Result]],
+        streams: list[Stream],
+        sharing: list[Stream],
+    ) -> dict[Stream, Result]:
+        """Runs those of the streams that are `sharing` in one call, and the others one by one."""
+        results: dict[Stream, Result] = {}
+        if len(sharing) > 1:
             try:
-                outputs = feed(self._runner, shared)
+                results = run(sharing)
             except Exception:
                 # Each runs by itself, below, and only the culprit fails again.
                 self._note_shared_pass_failure()
-        for stream, piece in pieces.items():
-            if stream not in outputs:
+        for stream in streams:
+            if stream not in results:
                 with _failing_alone(self._running[stream]):
-                    outputs |= feed(self._runner, {stream: piece})
-        return outputs
+                    results |= run([stream])
+        return results
 
     def _note_shared_pass_failure(self) -> None:
         self.shared_pass_failures += 1

@@ -15,15 +15,27 @@ Tensors = dict[str, torch.Tensor]
 JOINT = ("enorm.weight", "hnorm.weight", "eh_proj.weight")
 FINAL_NORM = "shared_head.norm.weight"
 # These keep the layer under "mtp", whatever their configs say. Their norms multiply by 1 + weight.
-QWEN_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_QWEN_PREFIX = r"(model\.)?(language_model\.)?mtp\.(layers\.0\.|(?!layers\.))"
-_QWEN_NAMES = {
-    "pre_fc_norm_embedding.weight": "enorm.weight",
-    "pre_fc_norm_hidden.weight": "hnorm.weight",
-    "fc.weight": "eh_proj.weight",
-    "norm.weight": FINAL_NORM,
+QWEN_TYPES = (
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "qwen4_text",
+    "qwen4_moe_text",
+    "qwen4_exp_text",
+)
+_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+
+# The layer lies after the model's last (DeepSeek, GLM), under "mtp", or in four lists (ERNIE).
+_PREFIX = r"(model\.|language_model\.|llm\.)*((?=layers\.{}\.)|mtp\.|(?=mtp_\w+\.0\.))"
+# The start of a name, and what it becomes. Each applies to the result of those before it.
+_RENAMINGS = {
+    r"layers\.{}\.|mtp_block\.0\.": "layers.0.",
+    r"(layers\.0\.enorm|pre_fc_norm_embedding|mtp_emb_norm\.0)\.": "enorm.",
+    r"(layers\.0\.hnorm|pre_fc_norm_hidden|mtp_hidden_norm\.0)\.": "hnorm.",
+    r"(layers\.0\.eh_proj|fc|mtp_linear_proj\.0)\.": "eh_proj.",
+    r"(layers\.0\.shared_head\.norm|norm|layers\.\d+\.final_layernorm)\.": "shared_head.norm.",
 }
-_SHARED_WITH_THE_MODEL = re.compile(r"embed_tokens\.|shared_head\.head\.|lm_head\.")
+_SHARED_WITH_THE_MODEL = re.compile(r"(^|\.)(embed_tokens|shared_head\.head|lm_head)\.")
 _WEIGHT_FILES = tuple(
     name + ending
     for name in ("model.safetensors", "pytorch_model.bin")
@@ -31,22 +43,31 @@ _WEIGHT_FILES = tuple(
 )
 
 
+def declares_mtp(config: Any) -> bool:
+    return any(getattr(config, name, None) for name in _COUNTS)
+
+
 def _from_safetensors(config: Any, origin: Origin) -> Tensors:
     stored = stored_quantization(origin.name, **origin.hub_options)
     if stored.get("quant_method") == "bigdl":
         return {}
-    is_qwen = config.model_type in QWEN_TYPES
-    prefix = re.compile(
-        _QWEN_PREFIX if is_qwen else rf"model\.layers\.{config.num_hidden_layers}\."
-    )
-    tensors = {
+    depth, everything = config.num_hidden_layers, read_checkpoint(origin.name, origin.hub_options)
+    prefix = re.compile(_PREFIX.format(depth))
+    found = {
         name[match.end() :]: tensor
-        for name, tensor in read_checkpoint(origin.name, origin.hub_options).items()
-        if (match := prefix.match(name)) and not _SHARED_WITH_THE_MODEL.match(name, match.end())
+        for name, tensor in everything.items()
+        if (match := prefix.match(name)) and not _SHARED_WITH_THE_MODEL.search(name)
     }
-    tensors = read_quantized(tensors, stored, origin.name) if stored and tensors else tensors
-    if is_qwen:
-        tensors = {_QWEN_NAMES.get(name, name): tensor for name, tensor in tensors.items()}
+    tensors = read_quantized(found, stored, origin.name) if stored and found else found
+    for start, renamed in _RENAMINGS.items():
+        pattern = re.compile(f"^({start.format(depth)})")
+        tensors = {pattern.sub(renamed, name): tensor for name, tensor in tensors.items()}
+    if "mtp_linear_proj.0.weight" in found:  # ERNIE's layer ends in the model's own norm
+        tensors[FINAL_NORM] = everything["model.norm.weight"]
+    halves = "fc_embedding.weight", "fc_hidden.weight"
+    if tensors.keys() >= {*halves}:
+        tensors[JOINT[2]] = torch.cat([tensors.pop(name).float() for name in halves], dim=1)
+    if config.model_type in QWEN_TYPES:
         tensors |= {name: tensors[name].float() + 1 for name in JOINT[:2] if name in tensors}
     return tensors
 
@@ -57,17 +78,21 @@ def _from_gguf(path: str) -> Tensors:
     from .gguf.weights import read_prediction_block
 
     file = read_gguf(path, local_file)
-    return read_prediction_block(file, read_config(file, {}))
+    outside_layers = ("layers.", "hyper_connection_mixer.", FINAL_NORM, *JOINT)
+    return {
+        name if name.startswith(outside_layers) else f"layers.0.{name}": tensor
+        for name, tensor in read_prediction_block(file, read_config(file, {})).items()
+    }
 
 
 def read_mtp_tensors(config: Any, origin: Origin) -> Tensors | None:
-    """A decoder layer's tensors, with FINAL_NORM and JOINT, whose norms are plain factors.
+    """JOINT, whose norms are plain factors, and a decoder's `layers` with FINAL_NORM or a mixer.
 
     `config` is the text model's. None if the source has no such layer, or is no longer there.
     """
     if origin.gguf_path:
-        is_there = getattr(config, "mtp_num_hidden_layers", 0) and not origin.is_lost
+        is_there = declares_mtp(config) and not origin.is_lost
         tensors = _from_gguf(origin.gguf_path) if is_there else {}
     else:
         tensors = _from_safetensors(config, origin) if origin.has_any(_WEIGHT_FILES) else {}
-    return tensors if tensors.keys() >= {*JOINT, FINAL_NORM} else None
+    return tensors if tensors.keys() >= {*JOINT} else None

@@ -13,8 +13,13 @@ _PRIOR_GUESSES = 3
 _FADING = 0.99
 
 
+def _assumed_price(streams: int) -> float:
+    """A further stream adds to a step what a drafted token does."""
+    return _ASSUMED_PRICE * streams / (1 + _ASSUMED_PRICE * (streams - 1))
+
+
 class DraftPrice:
-    """The time that one more drafted token takes, in units of a token without drafts."""
+    """The time of one more drafted token in every stream, in units of a step without drafts."""
 
     def __init__(self) -> None:
         # By the number of streams in a step.
@@ -23,7 +28,7 @@ class DraftPrice:
 
     def _samples(self, streams: int) -> deque[float]:
         if streams not in self._prices:
-            self._prices[streams] = deque([_ASSUMED_PRICE * streams] * 2, _SAMPLES)
+            self._prices[streams] = deque([_assumed_price(streams)] * 2, _SAMPLES)
         return self._prices[streams]
 
     def of(self, streams: int) -> float:
@@ -37,7 +42,7 @@ class DraftPrice:
         else:
             self._plain[streams].append(seconds)
             # Or a few slow steps would end drafting, and with it measuring, for good.
-            if samples[-1] > _ASSUMED_PRICE * streams:
+            if samples[-1] > _assumed_price(streams):
                 self._prices[streams] = deque((each * _FADING for each in samples), _SAMPLES)
 
 

@@ -1,17 +1,15 @@
 """Sources of guesses at the next tokens. A wrong guess costs time and changes nothing."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import DynamicCache
 
-from ..kernels.chunks import chunk_bounds
-from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.stock_state import state_of
 from ..state.program_state import ProgramState
 from .caches import growing_cache
-from .mtp import MtpLayer
-from .runner import runner_for
+from .runner import Piece, runner_for
 from .runtime import LanguageModel
 from .stream import Stream, feed
 
@@ -28,8 +26,19 @@ def common_length(left: list[int], right: list[int]) -> int:
     return low
 
 
+class DraftRequest(NamedTuple):
+    drafter: Any
+    tokens: list[int]
+    length: int  # of the draft, at most
+
+
 class Drafter:
-    """`tokens` is the whole text, which only grows from one call to the next."""
+    """For one text. `tokens` is all of it, and only grows from one call to the next."""
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Drafters with equal keys can share a call of `draft_together`."""
+        return self
 
     def evidence(self, tokens: list[int]) -> int:
         """How much speaks for the next guess, as a length of matching text. 0: there is none."""
@@ -38,6 +47,29 @@ class Drafter:
     def draft(self, tokens: list[int], count: int) -> list[int]:
         """At most `count` tokens. `evidence` has just been called."""
         raise NotImplementedError
+
+    def draft_together(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        """If it raises, it may be asked again."""
+        return [drafter.draft(tokens, length) for drafter, tokens, length in requests]
+
+    def before_step(self, tokens: list[int], piece: Piece) -> int:
+        """Says for how many of the piece's last tokens `observe` needs the hidden states."""
+        return 0
+
+    def observe(self, hidden: torch.Tensor) -> None:
+        """The model's hidden states [tokens, width]. The last may be of tokens that it rejects."""
+
+
+def greedy_tokens(logits: torch.Tensor) -> list[int]:
+    """Of each row. numpy's search is several times as fast as torch's."""
+    return logits.float().cpu().numpy().argmax(-1).tolist()  # type: ignore[no-any-return]
+
+
+def embed(model: LanguageModel, tokens: list[int]) -> torch.Tensor:
+    """On the CPU. Ids that stand for something other than a token are read as token 0."""
+    vocabulary = range(model.get_input_embeddings().num_embeddings)
+    ids = torch.tensor([each if each in vocabulary else 0 for each in tokens], device=model.device)
+    return model.get_input_embeddings()(ids).float().cpu()  # type: ignore[no-any-return]
 
 
 class PromptLookup(Drafter):
@@ -104,43 +136,5 @@ class DraftModel(Drafter):
             if isinstance(state, ProgramState) and len(state.tokens) == len(tokens):
                 state.drop_snapshots()
                 state.take_snapshot(len(tokens))  # for recurrent layers, which a guess overwrites
-            stream.tokens.append(int(output.logits[0, : self._vocabulary].numpy().argmax()))
+            stream.tokens += greedy_tokens(output.logits[:, : self._vocabulary])
         return stream.tokens[len(tokens) :]
-
-
-class MtpDrafter(Drafter):
-    """A checkpoint's multi-token-prediction layer, which reads the model's last hidden states.
-
-    It sees only the tokens that were computed for this reply, not those of a reused prefix.
-    """
-
-    def __init__(self, model: LanguageModel, mtp_layer: MtpLayer) -> None:
-        self._mtp_layer = mtp_layer
-        self._embed, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._cache = DynamicCache(config=mtp_layer.block.config)
-        self._unread: dict[int, torch.Tensor] = {}  # hidden states by position
-
-    def observe(self, start: int, hidden: torch.Tensor) -> None:
-        """hidden [tokens, size]. States of rejected tokens are overwritten before they are read."""
-        self._unread.update(enumerate(hidden, start))
-
-    def _advance(self, hidden: torch.Tensor, following: list[int]) -> torch.Tensor:
-        inputs = self._mtp_layer.join(self._embed(torch.tensor(following)), hidden)[None]
-        for start, end in chunk_bounds(len(following)):
-            output = self._mtp_layer.block(
-                inputs_embeds=inputs[:, start:end], use_cache=True, **{CACHE_ARGUMENT: self._cache}
-            )
-        return output.last_hidden_state[0, -1:]  # type: ignore[no-any-return]
-
-    def draft(self, tokens: list[int], count: int) -> list[int]:
-        positions = range(min(self._unread), len(tokens) - 1)
-        hidden = torch.stack([self._unread[position] for position in positions])
-        following, drafted = tokens[positions.start + 1 :], list[int]()
-        self._unread.clear()
-        for _ in range(count):
-            hidden = self._advance(hidden, following)
-            following = [int(self._head(hidden).argmax())]
-            drafted += following
-        if count > 1:
-            self._cache.crop(1 - count)
-        return drafted

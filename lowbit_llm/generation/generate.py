@@ -147,7 +147,7 @@ def _lean_loop(
         text = (input_ids[0] if mask is None else input_ids[0, mask[0].bool()]).tolist()
         if len(text) == len(lone.tokens):
             longest = config.max_length - (input_ids.shape[1] - len(text))
-            speculator = speculation.start(model, longest, runner.is_fused)
+            speculator = speculation.start(model, cache, longest, runner.is_fused)
             streams = [Stream(runner, cache, lone.state, text, speculator)]
         call.has_speculated = speculator is not None
     if not (call.keeps_cache or config.return_dict_in_generate) and (batch := batch_of(cache)):

@@ -18,6 +18,7 @@ from ..private_names import pad_token
 from .draft_length import DraftPrice
 from .runner import Runner
 from .sampling import choose, process
+from .speculation import propose
 from .stream import Stream, feed, prompt_pieces
 
 
@@ -125,6 +126,6 @@ def decode(
             verified = (each for each in [read_prompts(runner, streams)])
             continue
         start = time.perf_counter()
-        piece = lone.decode_piece(price.of(1))
+        piece = lone.decode_piece(propose([lone], price.of(1))[lone])
         verified = lone.verify(piece, feed(runner, {lone: piece})[lone])
         price.record(1, piece.tentative, time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The multi-token-prediction layer of GLM-4.5, DeepSeek-V3, Qwen3.5 and Qwen3-Next.
+"""The multi-token-prediction (MTP) layer of checkpoints such as GLM-4.5, DeepSeek-V3 and Qwen3.5.
 
 transformers leaves it out of the model. Here it becomes a decoder of one layer, in low bits.
 """
@@ -10,17 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import MODEL_MAPPING
 
 from ..checkpoints.files import read_tensors
 from ..checkpoints.folder import MTP_FOLDER
-from ..checkpoints.mtp_tensors import FINAL_NORM, JOINT, QWEN_TYPES, read_mtp_tensors
+from ..checkpoints.mtp_tensors import (
+    FINAL_NORM,
+    JOINT,
+    QWEN_TYPES,
+    Tensors,
+    declares_mtp,
+    read_mtp_tensors,
+)
 from ..checkpoints.origin import Origin, find_file
 from ..devices import operations
 from ..formats import FORMATS, PackedWeight
 from ..formats.rounded import repack
+from ..kernels.matrix import rms_norm
+from ..nn.same_bits import norm_epsilon
 from ..nn.sources import RoundedSource
 from ..private_names import has_loaded_adapter
 from ..quantize.config import LowBitConfig
@@ -29,24 +37,40 @@ from ..quantize.rounding import choose_input_scale, pack
 from .runtime import LanguageModel, origin_of, runtime_of
 
 _JOINT_FILE = f"{MTP_FOLDER}/joint.safetensors"
+# Qwen4 has several residual streams, and this module in place of a final norm.
+_MIXER = "hyper_connection_mixer"
+# Small projections that steer many outputs.
+_GATES = ("shared_expert_gate",)
 
 
 @dataclass
 class MtpLayer:
-    block: Any  # its final norm gives what the model's own head takes
+    block: Any  # its output is what the model's own head takes
     norms: list[torch.Tensor]  # for the embeddings, and for the hidden states
+    epsilon: float
     projection: PackedWeight
+
+    @property
+    def hidden_width(self) -> int:
+        return len(self.norms[1])
+
+    @property
+    def mixer(self) -> Any:
+        return getattr(self.block, _MIXER, None)
 
     def join(self, embeddings: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """The block's input, from tokens and the model's hidden states at the tokens before.
 
-        The hidden states are those that the head takes, after the final norm.
+        The hidden states are those that the head takes, after the final norm. Where there are
+        several residual streams, they are all of those, and each is joined by itself.
         """
-        normalized = [
-            F.rms_norm(rows, norm.shape, norm, self.block.config.rms_norm_eps)
-            for rows, norm in zip((embeddings, hidden), self.norms, strict=True)
+        size = len(self.norms[0])
+        embedded = rms_norm(embeddings, self.norms[0], self.epsilon, 0.0)
+        streams = [
+            torch.cat((embedded, rms_norm(stream, norm, self.epsilon, 0.0)), -1)
+            for stream, norm in zip(hidden.split(size, -1), self.norms[1].split(size), strict=True)
         ]
-        return operations.linear(self.projection, torch.cat(normalized, -1))
+        return operations.linear(self.projection, torch.stack(streams, -2)).flatten(-2)
 
 
 def _packed(matrix: torch.Tensor) -> PackedWeight:
@@ -61,52 +85,78 @@ def _packed(matrix: torch.Tensor) -> PackedWeight:
 
 def _assemble(block: Any, joint: dict[str, torch.Tensor], source: str) -> MtpLayer:
     size = block.config.hidden_size
+    width = size * (block.config.hc_count if hasattr(block, _MIXER) else 1)
     try:
         *norms, matrix = (joint[name] for name in JOINT)
         projection = _packed(matrix)
         shapes = [*(norm.shape for norm in norms), (projection.rows, projection.columns)]
-        if shapes != [(size,), (size,), (size, 2 * size)]:
+        if shapes != [(size,), (width,), (size, 2 * size)]:
             raise ValueError(f"its input tensors do not fit a hidden size of {size}")
     except (KeyError, ValueError) as error:
         raise ValueError(
             f"The multi-token-prediction layer of {source} is damaged ({error}). "
             "Download or save the model again."
         ) from None
-    return MtpLayer(block, [norm.float().clone() for norm in norms], projection)
+    epsilon = norm_epsilon(next(m for m in block.modules() if type(m).__name__.endswith("RMSNorm")))
+    return MtpLayer(block, [norm.float().clone() for norm in norms], epsilon, projection)
 
 
-def _block_config(config: Any) -> Any:
+def _block_config(config: Any, has_experts: bool) -> Any:
+    """The model's config, cut to the kind of layer that predicts."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    config.update({"num_hidden_layers": 1, "vocab_size": 1})
+    # Nemotron-H counts attention and experts as two layers.
+    kinds = (
+        getattr(config, "mtp_layers_block_type", None)
+        or (
+            getattr(config, "mtp_layer_types", None)
+            or [
+                kind for kind in getattr(config, "layer_types", None) or () if "linear" not in kind
+            ][-1:]
+            or ["full_attention"]
+        )[:1]
+    )
+    if_present = {
+        "layer_types": list(kinds),
+        "indexer_types": ["full"],
+        "ple_layer_ids": [],
+        "mlp_layer_types": ["sparse" if has_experts else "dense"],
+        "first_k_dense_replace": int(not has_experts),
+        "moe_layer_start_index": int(not has_experts),
+        "mlp_only_layers": [] if has_experts else [0],
+        "decoder_sparse_step": 1,
+    }
+    config.update({k: v for k, v in if_present.items() if getattr(config, k, None) is not None})
+    config.update({"num_hidden_layers": len(kinds), "vocab_size": 1})
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
-    for name in ("layer_types", "mlp_layer_types"):
-        if getattr(config, name, None):
-            setattr(config, name, getattr(config, name)[-1:])
-    if config.model_type in QWEN_TYPES:
-        config.layer_types = ["full_attention"]
-    # The layer has experts, even if the model's first layers have none.
-    sparse = {"first_k_dense_replace": 0, "mlp_only_layers": [], "decoder_sparse_step": 1}
-    config.update({name: value for name, value in sparse.items() if hasattr(config, name)})
     return config
+
+
+def _block_state(config: Any, tensors: Tensors) -> tuple[Tensors, str]:
+    """And the name of its embedding, which the block needs and never uses."""
+    is_nemotron = config.model_type == "nemotron_h"
+    embedding, norm = ("embeddings", "norm_f") if is_nemotron else ("embed_tokens", "norm")
+    # A few checkpoints have a further layer for each further token. The first one serves for all.
+    layers = [f"layers.{index}." for index in range(config.num_hidden_layers)]
+    state = {name: each for name, each in tensors.items() if name.startswith((*layers, _MIXER))}
+    if FINAL_NORM in tensors:
+        state[f"{norm}.weight"] = tensors[FINAL_NORM]
+    return state | {f"{embedding}.weight": torch.zeros(1, config.hidden_size)}, embedding
 
 
 def _convert(config: Any, origin: Origin) -> MtpLayer | None:
     if (tensors := read_mtp_tensors(config, origin)) is None:
         return None
-    joint = {name: tensors.pop(name) for name in JOINT}
-    state = {
-        "norm.weight": tensors.pop(FINAL_NORM),
-        "embed_tokens.weight": torch.zeros(1, config.hidden_size),
-    } | {f"layers.0.{name}": tensor for name, tensor in tensors.items()}
-    in_float = ["shared_expert_gate"] if "mlp.shared_expert_gate.weight" in tensors else None
+    config = _block_config(config, has_experts=any(".experts." in name for name in tensors))
+    state, embedding = _block_state(config, tensors)
+    in_float = [gate for gate in _GATES if any(gate in name for name in state)]
     # No format here is a rotated one, which would call for calibration.
-    formats = LowBitConfig("nf4", in_float, {"embed_tokens": "nf4"})
+    formats = LowBitConfig("nf4", in_float, {embedding: "nf4"})
     with requesting(Request(Origin(""), tensors=state)):
         block = MODEL_MAPPING[type(config)].from_pretrained(
-            None, config=_block_config(config), state_dict=state, quantization_config=formats
+            None, config=config, state_dict=state, quantization_config=formats
         )
-    return _assemble(block, joint, origin.name)
+    return _assemble(block, tensors, origin.name)
 
 
 def _open_saved(config: Any, origin: Origin) -> MtpLayer:
@@ -120,15 +170,10 @@ def _open_saved(config: Any, origin: Origin) -> MtpLayer:
     return _assemble(block, read_tensors([joint], "cpu"), origin.name)
 
 
-def _is_declared(config: Any) -> bool:
-    names = "num_nextn_predict_layers", "mtp_num_hidden_layers"
-    return any(getattr(config, name, None) for name in names)
-
-
 def _find(model: LanguageModel) -> MtpLayer | None:
     config, runtime = model.config.get_text_config(), runtime_of(model)
     origin, kept = runtime.origin, runtime.mtp_layer
-    if kept.value is None and origin and (_is_declared(config) or config.model_type in QWEN_TYPES):
+    if kept.value is None and origin and (declares_mtp(config) or config.model_type in QWEN_TYPES):
         is_saved = not origin.gguf_path and origin.has_any((_JOINT_FILE,))
         kept.value = (_open_saved if is_saved else _convert)(config, origin)
     return kept.value  # type: ignore[no-any-return]
@@ -139,8 +184,8 @@ def mtp_layer_of(model: LanguageModel) -> MtpLayer:
     if (mtp_layer := _find(model)) is None:
         raise ValueError(
             "use_mtp needs a low-bit model from a checkpoint that has a multi-token-prediction "
-            "layer: safetensors of GLM-4.5, DeepSeek-V3, Qwen3.5 or Qwen3-Next, or a GGUF file of "
-            "the last two. Use lookahead or a draft model."
+            "layer, as GLM-4.5, DeepSeek-V3, Qwen3.5 and their successors do. Use lookahead or a "
+            "draft model."
         )
     return mtp_layer
 
@@ -152,7 +197,7 @@ def save_mtp_layer(model: LanguageModel, folder: Path) -> None:
         mtp_layer.block.save_pretrained(folder / MTP_FOLDER)
         joint = zip(JOINT, (*mtp_layer.norms, mtp_layer.projection.data), strict=True)
         save_file(dict(joint), folder / _JOINT_FILE)
-    elif _is_declared(model.config.get_text_config()) and origin_of(model).is_lost:
+    elif declares_mtp(model.config.get_text_config()) and origin_of(model).is_lost:
         warnings.warn(
             "The model is saved without its multi-token-prediction layer: "
             f"{origin_of(model).name} has been moved or replaced since it was loaded.",

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -33,7 +34,7 @@ class Piece(NamedTuple):
 
 class Output(NamedTuple):
     logits: torch.Tensor  # [keep, vocabulary]
-    hidden: torch.Tensor | None  # [tokens, size], after the final norm
+    hidden: torch.Tensor | None  # [the last tokens, size], after the final norm
 
 
 class Runner(Protocol):
@@ -48,8 +49,11 @@ class Runner(Protocol):
     def can_take_back(self, state: SequenceState) -> bool:
         """Whether a piece may have tentative tokens."""
 
-    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
-        """Caches the pieces' tokens. If a fused runner raises, every state is as it was."""
+    def step(self, pieces: Sequence[Piece], hidden_rows: Sequence[int] = ()) -> list[Output]:
+        """Caches the pieces' tokens. If a fused runner raises, every state is as it was.
+
+        `hidden_rows` says for how many of each piece's last tokens to give the hidden states.
+        """
 
 
 def _balanced(unread: int, most: int) -> int:
@@ -73,17 +77,16 @@ class ProgramRunner:
     def can_take_back(self, state: SequenceState) -> bool:
         return True
 
-    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
+    def step(self, pieces: Sequence[Piece], hidden_rows: Sequence[int] = ()) -> list[Output]:
         if self._model.has_moved():
             self._model = TextModel(self._model.decoder, self._model.head, self._model.soft_cap)
         model, spans, runs, ids = self._model, list[Span](), list[range](), list[int]()
-        for _, state, tokens, keep, tentative, _ in pieces:
+        want_hidden = any(hidden_rows)
+        for (_, state, tokens, keep, tentative, _), wanted in zip_longest(pieces, hidden_rows):
             assert isinstance(state, ProgramState)
             state.free_behind_windows()
             count = len(tokens)
-            spans.append(
-                Span(Advance(state, count, tentative), 0, count, count if want_hidden else keep)
-            )
+            spans.append(Span(Advance(state, count, tentative), 0, count, max(keep, wanted or 0)))
             runs.append(range(state.length, state.length + count))
             ids += tokens
         rotary = self._rotary.tables_for(runs, max(piece.text_length for piece in pieces))
@@ -97,7 +100,8 @@ class ProgramRunner:
             model.layers.run(spans, *rotary, ids, hidden)
             kept = [span.keep for span in spans]
             parts = model.decoder.norm(hidden[: sum(kept)]).split(kept)
-            states = parts if want_hidden else states
+            if want_hidden:
+                states = [p[-n:] if n else None for p, n in zip(parts, hidden_rows, strict=True)]
             pairs = zip(parts, pieces, strict=True)
             logits = model.head(
                 torch.cat([part[len(part) - piece.keep :] for part, piece in pairs])
@@ -152,12 +156,13 @@ class ForwardRunner:
             state.is_mid_step = False
         return output
 
-    def step(self, pieces: Sequence[Piece], want_hidden: bool = False) -> list[Output]:
+    def step(self, pieces: Sequence[Piece], hidden_rows: Sequence[int] = ()) -> list[Output]:
         outputs = []
-        for piece in pieces:
-            output = self._feed(piece, **{"output_hidden_states": True} if want_hidden else {})
+        for piece, wanted in zip_longest(pieces, hidden_rows):
+            output = self._feed(piece, **{"output_hidden_states": True} if wanted else {})
             logits = output.logits[0, output.logits.shape[1] - piece.keep :].float().cpu()
-            outputs.append(Output(logits, output.hidden_states[-1][0] if want_hidden else None))
+            hidden = output.hidden_states[-1][0, -wanted:].float().cpu() if wanted else None
+            outputs.append(Output(logits, hidden))
         return outputs
 
 

@@ -1,19 +1,18 @@
 """Speculative decoding: which drafter a call gets, and how long its drafts are."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+from transformers.cache_utils import Cache
 
 from .draft_length import Acceptance
-from .drafters import LONGEST_MATCH, Drafter, DraftModel, MtpDrafter, PromptLookup
-from .mtp import mtp_layer_of
+from .drafters import LONGEST_MATCH, Drafter, DraftModel, DraftRequest, PromptLookup
+from .mtp_drafter import MtpDrafter, drop_mtp_cache
 from .rope import rope_boundary
 from .runtime import LanguageModel
-
-# Called with a position, and the last hidden states [tokens, size] from there on.
-OnHidden = Callable[[int, torch.Tensor], None]
+from .stream import Stream
 
 _DEFAULT_LENGTH = 11
 _LONGEST = 64
@@ -62,12 +61,21 @@ class Speculation:
         has_drafter = self.assistant_model is not None or self.use_mtp
         return has_drafter if self.lookahead is None else self.lookahead > 0
 
-    def start(self, model: LanguageModel, max_length: int, is_fused: bool) -> "Speculator | None":
+    @property
+    def needs_mtp_cache(self) -> bool:
+        return self.use_mtp and self.lookahead != 0
+
+    def start(
+        self, model: LanguageModel, cache: Cache, max_length: int, is_fused: bool
+    ) -> "Speculator | None":
+        """For a text that goes on in `cache`."""
+        if not self.needs_mtp_cache:
+            drop_mtp_cache(cache)
         if self.lookahead == 0 or not (is_fused or self.is_explicit):
             return None
         drafter: Drafter = PromptLookup(self.longest_match)
         if self.use_mtp:
-            drafter = MtpDrafter(model, mtp_layer_of(model))
+            drafter = MtpDrafter(model, cache)
         elif self.assistant_model is not None:
             vocabulary = model.config.get_text_config(decoder=True).vocab_size
             drafter = DraftModel(self.assistant_model, vocabulary)
@@ -80,25 +88,41 @@ class Speculator:
     """Drafts for one text, and learns how long drafts should be."""
 
     def __init__(self, drafter: Drafter, longest: int, limit: int) -> None:
-        self._drafter, self._longest, self._limit = drafter, longest, limit
+        self.drafter, self._longest, self._limit = drafter, longest, limit
         self._acceptance = Acceptance()
         self._evidence = self._drafted = self._accepted = 0
         self.stats = SpeculationStats()
-        self.on_hidden: OnHidden | None = getattr(drafter, "observe", None)
 
-    def propose(self, tokens: list[int], price: float) -> list[int]:
-        """The tokens to feed after the newest of `tokens`."""
+    def best_length(self, tokens: list[int], price: float) -> int:
+        """Of a draft after the newest of `tokens`."""
         self._acceptance.record(self._evidence, self._drafted, self._accepted)
-        self._evidence = self._drafter.evidence(tokens)
+        self._evidence, self._drafted, self._accepted = self.drafter.evidence(tokens), 0, 0
         longest = min(self._longest, self._limit - len(tokens)) if self._evidence else 0
-        count = self._acceptance.best_length(self._evidence, price, longest)
-        draft = self._drafter.draft(tokens, count) if count > 0 else []
-        self._drafted, self._accepted = len(draft), 0
+        return self._acceptance.best_length(self._evidence, price, max(longest, 0))
+
+    def begin_step(self, drafted: int) -> None:
+        self._drafted = drafted
         self.stats.steps += 1
-        self.stats.drafted += len(draft)
-        return draft
+        self.stats.drafted += drafted
 
     def accept(self) -> None:
         """The next token of the latest draft was chosen."""
         self._accepted += 1
         self.stats.accepted += 1
+
+
+def propose(streams: Iterable[Stream], price: float) -> dict[Stream, list[int]]:
+    """The tokens to feed after each stream's newest. Drafters of one kind share passes."""
+    drafts: dict[Stream, list[int]] = {stream: [] for stream in streams}
+    speculators = {stream: each for stream in drafts if (each := stream.speculator)}
+    batches: dict[Hashable, dict[Stream, DraftRequest]] = defaultdict(dict)
+    for stream, speculator in speculators.items():
+        if length := speculator.best_length(stream.tokens, price):
+            drafter = speculator.drafter
+            batches[drafter.batch_key][stream] = DraftRequest(drafter, stream.tokens, length)
+    for batch in batches.values():
+        requests = list(batch.values())
+        drafts.update(zip(batch, requests[0].drafter.draft_together(requests), strict=True))
+    for stream, speculator in speculators.items():
+        speculator.begin_step(len(drafts[stream]))
+    return drafts

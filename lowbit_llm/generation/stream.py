@@ -39,7 +39,6 @@ class Stream:
         """
         self.runner, self.cache, self.state, self.tokens = runner, cache, state, tokens
         self.speculator, self._prompt_length = speculator, len(tokens)
-        self.wants_hidden = speculator is not None and speculator.on_hidden is not None
         self._marks: list[int] = []
         self._takes_snapshots = bool(snapshot_lengths) and runner.is_fused
         if self._takes_snapshots:
@@ -78,8 +77,7 @@ class Stream:
         keep, tokens = int(end == len(self.tokens)), self.tokens[start:end]
         return Piece(self.cache, self.state, tokens, keep, tentative, len(self.tokens))
 
-    def decode_piece(self, draft_price: float) -> Piece:
-        draft = self.speculator.propose(self.tokens, draft_price) if self.speculator else []
+    def decode_piece(self, draft: list[int]) -> Piece:
         tokens, length = [self.tokens[-1], *draft], len(self.tokens) + len(draft)
         return Piece(self.cache, self.state, tokens, len(tokens), len(draft), length)
 
@@ -87,8 +85,8 @@ class Stream:
         """For a piece that the runner has cached."""
         start = len(self.state.tokens)
         self.state.tokens += piece.tokens
-        if output.hidden is not None and self.speculator and self.speculator.on_hidden:
-            self.speculator.on_hidden(start, output.hidden)
+        if output.hidden is not None and self.speculator:
+            self.speculator.drafter.observe(output.hidden)
         if self._takes_snapshots and start < self._prompt_length:
             end = len(self.state.tokens)
             is_due = end // _TOKENS_BETWEEN_SNAPSHOTS > start // _TOKENS_BETWEEN_SNAPSHOTS
@@ -129,7 +127,11 @@ def prompt_pieces(streams: Iterable[Stream], budget: int) -> dict[Stream, Piece]
 
 def feed(runner: Runner, pieces: dict[Stream, Piece]) -> dict[Stream, Output]:
     """One step of the runner."""
-    outputs = runner.step([*pieces.values()], any(stream.wants_hidden for stream in pieces))
+    hidden_rows = [
+        stream.speculator.drafter.before_step(stream.tokens, piece) if stream.speculator else 0
+        for stream, piece in pieces.items()
+    ]
+    outputs = runner.step([*pieces.values()], hidden_rows)
     for (stream, piece), output in zip(pieces.items(), outputs, strict=True):
         stream.record(piece, output)
     return dict(zip(pieces, outputs, strict=True))

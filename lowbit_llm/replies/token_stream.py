@@ -56,7 +56,8 @@ def start_stream(
     state = cache.state if decoding.config.use_cache else StockState([])
     speculator = None
     if decoding.is_token_by_token and runner.can_take_back(state):
-        speculator = decoding.speculation.start(model, decoding.config.max_length, runner.is_fused)
+        longest = decoding.config.max_length
+        speculator = decoding.speculation.start(model, cache, longest, runner.is_fused)
     elif decoding.speculation.is_explicit:
         raise ValueError(
             "Speculation needs use_cache, no beams, and no recurrent layer that is not fused. "
