@@ -5,10 +5,12 @@ After adding or changing a row, record its file with a checkout of llama.cpp:
     python tests/gguf_samples.py LLAMA_CPP_FOLDER NAME...
 """
 
+import collections
 import functools
 import json
 import lzma
 import multiprocessing
+import re
 import runpy
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -127,7 +130,39 @@ def record(llama_cpp, name):
         (RECORDED / f"{name}.gguf.xz").write_bytes(packed)
 
 
+def _stack_norms_by_head(folder):
+    """As the converter did for StableLM 2 12B, before that step broke."""
+    path, parts = folder / "model.safetensors", collections.defaultdict(list)
+    for name, tensor in sorted(safetensors.torch.load(path.read_bytes()).items()):
+        parts[re.sub(r"\.norms\.\d", "", name)].append(tensor)
+    stacked = {name: torch.stack(each).squeeze(0) for name, each in parts.items()}
+    safetensors.torch.save_file(stacked, path)
+
+
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 5e4,
+    "factor": 256.0,
+    "original_max_position_embeddings": 16,
+}
+CONVOLVING = {"layer_types": ["conv", "full_attention"], "head_dim": ...}
+GRANITE = {
+    "head_dim": ...,
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 4.0,
+}
+GRANITE_4 = GRANITE | {"shared_intermediate_size": 64, "mamba_n_heads": 4, "mamba_d_state": 16}
+NEMOTRON_H = {"mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
+FALCON = {"head_dim": ..., "num_key_value_heads": ..., "intermediate_size": ...}
+LLAMA4 = {"intermediate_size_mlp": 64, "num_local_experts": 4, "no_rope_layers": [1, 0]}
+HUNYUAN_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0}
 
 SAMPLES = {
     "llama": Sample("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -136,6 +171,200 @@ SAMPLES = {
         "phi3",
         {"head_dim": ..., "partial_rotary_factor": 0.5, "original_max_position_embeddings": 4096},
         plain_vocabulary=True,
+    ),
+    "lfm2": Sample(
+        "lfm2",
+        CONVOLVING | {"block_multiple_of": 32},
+        saved={"block_ff_dim": 96},
+    ),
+    "lfm2_moe": Sample("lfm2_moe", CONVOLVING | EXPERTS | {"num_dense_layers": 1}),
+    "lfm3": Sample(
+        "lfm3",
+        WINDOWS | {"num_hidden_layers": 3, "layer_types": ["conv", *WINDOWS["layer_types"]]},
+    ),
+    "nemotron_h": Sample(
+        "nemotron_h",
+        NEMOTRON_H | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*-"},
+    ),
+    "nemotron_h_moe": Sample(
+        "nemotron_h",
+        NEMOTRON_H
+        | GROUPS
+        | {
+            "num_hidden_layers": 3,
+            "hybrid_override_pattern": "ME*",
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 96,
+            "moe_latent_size": 64,
+        },
+    ),
+    "granite": Sample("granite", GRANITE),
+    "granitemoe": Sample("granitemoe", GRANITE | LOCAL_EXPERTS),
+    "granitemoeshared": Sample(
+        "granitemoeshared", GRANITE | LOCAL_EXPERTS | {"shared_intermediate_size": 64}
+    ),
+    "granitemoehybrid": Sample(
+        "granitemoehybrid",
+        GRANITE_4 | LOCAL_EXPERTS | {"layer_types": ["mamba", "attention"]},
+        saved={"layer_types": ["mamba", "attention"]},
+    ),
+    "granite_4_h_micro": Sample(
+        "granitemoehybrid",
+        GRANITE_4 | {"layer_types": ["mamba", "attention"], "num_local_experts": 0},
+        saved={"layer_types": ["mamba", "attention"], "num_experts_per_tok": 0},
+    ),
+    "granite_4_micro": Sample(
+        "granitemoehybrid",
+        GRANITE_4
+        | {
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "position_embedding_type": "rope",
+        },
+        saved={"layer_types": ["attention"] * 2, "num_experts_per_tok": 0},
+    ),
+    "granite_swa": Sample("granite_swa", GRANITE | WINDOWS),
+    "granitemoe_swa": Sample(
+        "granitemoe_swa", GRANITE | WINDOWS | LOCAL_EXPERTS | {"shared_intermediate_size": 64}
+    ),
+    "ministral3": Sample(
+        "ministral3",
+        {
+            "rope_parameters": YARN
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+        },
+    ),
+    "mistral_small_3": Sample(
+        "mistral",
+        {"sliding_window": None},
+        saved={"architectures": ["Mistral3ForConditionalGeneration"]},
+    ),
+    "laguna": Sample(
+        "laguna",
+        EXPERTS
+        | {
+            "layer_types": WINDOWS["layer_types"][::-1],
+            "sliding_window": 24,
+            "num_attention_heads_per_layer": [4, 6],
+            "shared_expert_intermediate_size": 64,
+            "moe_routed_scaling_factor": 2.5,
+            "rope_parameters": {
+                "full_attention": YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.25},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+            },
+        },
+    ),
+    "laguna_m": Sample(
+        "laguna",
+        EXPERTS | {"gating": "per-element", "shared_expert_intermediate_size": 32},
+        saved={"sliding_window": 0},
+    ),
+    "minimax_m2": Sample("minimax_m2", LOCAL_EXPERTS | {"rotary_dim": 16}),
+    "olmo": Sample("olmo", {"clip_qkv": 1.0}),
+    "olmo2": Sample("olmo2"),
+    "olmo3": Sample(
+        "olmo3",
+        WINDOWS
+        | {
+            "rope_parameters": {
+                "full_attention": YARN,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 5e4},
+            }
+        },
+    ),
+    "olmoe": Sample("olmoe", EXPERTS),
+    "cohere": Sample("cohere", {"use_qk_norm": True}),
+    "cohere2": Sample(
+        "cohere2", {"num_hidden_layers": 4, "sliding_window": 24}, saved={"rotary_pct": 1.0}
+    ),
+    "cohere2_moe": Sample(
+        "cohere2_moe",
+        EXPERTS
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["full_attention", *WINDOWS["layer_types"]],
+            "sliding_window": 24,
+            "first_k_dense_replace": 1,
+            "prefix_dense_intermediate_size": 64,
+            "num_shared_experts": 1,
+            "expert_selection_fn": "sigmoid",
+            "norm_topk_prob": False,
+            "rms_norm_eps": 1e-6,
+        },
+    ),
+    "starcoder2": Sample("starcoder2"),
+    "phi": Sample("phi", {"head_dim": ...}),
+    "phimoe": Sample(
+        "phimoe",
+        LOCAL_EXPERTS
+        | {
+            "attention_bias": True,
+            "lm_head_bias": True,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "original_max_position_embeddings": 256,
+                "short_factor": [1.5] * 16,
+                "long_factor": [4.0] * 16,
+                "short_mscale": 1.5**0.5,
+                "long_mscale": 1.5**0.5,
+            },
+        },
+        saved={"architectures": ["PhiMoEForCausalLM"]},
+        plain_vocabulary=True,
+    ),
+    "falcon_7b": Sample("falcon", FALCON | {"num_kv_heads": 1}),
+    "falcon_40b": Sample("falcon", FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    # With a model type, the converter would have transformers read the config, and lose rotary_pct.
+    "gpt_neox": Sample(
+        "gpt_neox",
+        {"head_dim": ..., "num_key_value_heads": ...},
+        saved={"rotary_pct": 0.25, "model_type": "unknown"},
+    ),
+    "stablelm": Sample("stablelm", {"use_qkv_bias": True}),
+    "stablelm_12b": Sample(
+        "stablelm",
+        {"qk_layernorm": True, "use_parallel_residual": True},
+        prepare=_stack_norms_by_head,
+    ),
+    "ernie4_5": Sample("ernie4_5"),
+    "ernie4_5_moe": Sample(
+        "ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}
+    ),
+    "hunyuan_v1_dense": Sample(
+        "hunyuan_v1_dense", {"rope_parameters": HUNYUAN_ROPE, "max_position_embeddings": 2**15}
+    ),
+    "hunyuan_v1_moe": Sample(
+        "hunyuan_v1_moe",
+        {"num_experts": 4, "moe_topk": 2},
+        saved={"moe_topk": [2, 2], "moe_intermediate_size": [96, 96], "num_shared_expert": [1, 1]},
+        plain_vocabulary=True,
+    ),
+    "exaone4": Sample("exaone4", WINDOWS),
+    "exaone4_1b": Sample(
+        "exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}
+    ),
+    "exaone_moe": Sample("exaone_moe", WINDOWS | EXPERTS | GROUPS),
+    "llama4_text": Sample("llama4_text", LLAMA4 | {"interleave_moe_layer_step": 2}),
+    "qwen2_moe": Sample("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "seed_oss": Sample("seed_oss"),
+    "arcee": Sample("arcee", {"rope_parameters": YARN}),
+    "afmoe": Sample(
+        "afmoe",
+        EXPERTS
+        | {"num_hidden_layers": 4, "sliding_window": 24, "route_scale": 2.0, "mup_enabled": True},
+    ),
+    "nemotron": Sample("nemotron"),
+    "dots1": Sample(
+        "dots1",
+        GROUPS
+        | {
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "n_shared_experts": 2,
+            "moe_intermediate_size": 32,
+            "first_k_dense_replace": 1,
+        },
     ),
 }
 

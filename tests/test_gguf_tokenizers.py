@@ -65,6 +65,11 @@ def test_kimis_merges_follow_from_the_order_of_its_tokens():
     assert read_tokenizer(file).tokenize("abcd") == ["a", "bcd"]
 
 
+def test_only_glm_stops_where_the_users_turn_starts():
+    for tokens, stops in ((["<|user|>"], None), (["<|user|>", "<|observation|>"], [0, 1])):
+        assert special_token_ids(file_with(tokens=tokens))["eos_token_id"] == stops
+
+
 def test_gemma_4_follows_its_merges_and_puts_no_space_first():
     file = file_with(
         model="gemma4",

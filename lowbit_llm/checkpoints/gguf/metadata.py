@@ -66,6 +66,25 @@ class Metadata:
     def has(self, tensor: str) -> bool:
         return any(name.endswith(tensor) for name in self.file.tensors)
 
+    def ignore(self, *keys: str) -> None:
+        """For keys that the tensors overrule, or that make no difference to this architecture."""
+        for key in keys:
+            self.by_layer(key, None)
+
+    def layers_with(self, tensor: str) -> list[bool]:
+        return [f"blk.{index}.{tensor}" in self.file.tensors for index in range(self.layers)]
+
+    def _size(self, tensor: str, axis: int) -> int:
+        found = (each for name, each in self.file.tensors.items() if name.endswith(tensor))
+        return next((int(each.shape[axis]) for each in found), 0)
+
+    def rows(self, tensor: str) -> int:
+        """Of the first matrix whose name ends so, or 0 without one."""
+        return self._size(tensor, 1)
+
+    def columns(self, tensor: str) -> int:
+        return self._size(tensor, 0)
+
     @property
     def layers(self) -> int:
         return int(self("block_count") - self("nextn_predict_layers", 0))

@@ -1,5 +1,6 @@
 """Groups of config fields that several architectures read alike."""
 
+from ..leftovers import UnsupportedError
 from .layout import OMITTED, Settings
 from .metadata import Metadata
 from .rope import read_rope
@@ -12,17 +13,43 @@ def partial_rope(get: Metadata) -> Settings:
     return {"rope_parameters": read_rope(get) | {"partial_rotary_factor": share}}
 
 
+def rope_by_layer_type(get: Metadata) -> Settings:
+    """Scaled in the global layers, and plain in those with a window."""
+    scaled = read_rope(get)
+    if scaled["rope_type"] == "yarn" and (factor := get("rope.scaling.yarn_attn_factor", 0)):
+        scaled["attention_factor"] = factor
+    plain = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", scaled["rope_theta"])}
+    return {"full_attention": scaled, "sliding_attention": plain}
+
+
+def key_value_heads(get: Metadata) -> int:
+    """Of the layers that attend. The others have 0."""
+    counts = set(get.each_layer("attention.head_count_kv", 0)) - {0}
+    if len(counts) > 1:
+        raise UnsupportedError(
+            f"its {get.architecture}.attention.head_count_kv differs between layers"
+        )
+    return int(counts.pop() if counts else get("attention.head_count"))
+
+
+def mlp_layer_types(get: Metadata) -> list[str]:
+    get.ignore("leading_dense_block_count")
+    return ["sparse" if each else "dense" for each in get.layers_with("ffn_gate_inp.weight")]
+
+
 def layer_norms(get: Metadata, name: str) -> Settings:
     """For norms that subtract the mean. `name` is the config's field for their epsilon."""
     return {"rms_norm_eps": OMITTED, name: get("attention.layer_norm_epsilon")}
 
 
-def windows(get: Metadata, period: int, default: int = 0) -> Settings:
-    """The last of each `period` layers sees everything. Without a window, all do."""
+def windows(get: Metadata, period: int, default: int = 0, global_first: bool = False) -> Settings:
+    """The last (or first) of each `period` layers sees everything. Without a window, all do."""
     window = get("attention.sliding_window", default)
     slides = get.by_layer("attention.sliding_window_pattern", period)
     if not isinstance(slides, list):
-        slides = [not slides or (index + 1) % slides for index in range(get.layers)]
+        slides = [
+            not slides or (index + (not global_first)) % slides for index in range(get.layers)
+        ]
     return {
         "sliding_window": window or get("context_length"),
         "layer_types": [

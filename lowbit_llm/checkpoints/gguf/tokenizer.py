@@ -184,6 +184,8 @@ def special_token_ids(file: GGUFFile) -> dict[str, Any]:
         return value if isinstance(value, int) and 0 <= value < len(tokens) else None
 
     ends = {*_TURN_ENDS.split(), _OWN_TURN_ENDS.get(str(file.metadata.get("general.architecture")))}
+    if "<|observation|>" in tokens:  # GLM ends its turn by starting the next
+        ends |= {"<|user|>", "<|observation|>"}
     stops = [number(name) for name in ("eos", "eot", "eom")]
     more = fields.get("eos_token_ids")  # Ollama lists them
     more = set(more) if isinstance(more, list) else set()

@@ -20,4 +20,9 @@ def smollm3(get: Metadata) -> Layout:
     return Layout("smollm3", settings, [rotary_pairs_to_halves()])
 
 
-ARCHITECTURES = {"llama": llama, "smollm3": smollm3}
+def seed_oss(get: Metadata) -> Layout:
+    biases = {"attention_out_bias": get.has("attn_output.bias"), "mlp_bias": get.has("ffn_up.bias")}
+    return Layout("seed_oss", biases)
+
+
+ARCHITECTURES = {"llama": llama, "smollm3": smollm3, "seed_oss": seed_oss}

@@ -1,0 +1,23 @@
+"""Hunyuan. The converter folds the alpha of its dynamic RoPE into the base."""
+
+from ..layout import Layout
+from ..metadata import Metadata
+from ..settings import experts
+
+_NAMES = {"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"}
+
+
+def hunyuan_moe(get: Metadata) -> Layout:
+    get.require("expert_weights_norm", True)
+    get.require("expert_shared_count", 1)
+    get.require("expert_feed_forward_length", get("feed_forward_length"))
+    settings = experts(get, "num_experts")
+    settings["moe_topk"] = settings.pop("num_experts_per_tok")
+    names = _NAMES | {"ffn_gate_inp": "mlp.gate.wg"}
+    return Layout("hunyuan_v1_moe", settings, names=names, modules={"shared_experts": "shared_mlp"})
+
+
+ARCHITECTURES = {
+    "hunyuan-dense": lambda get: Layout("hunyuan_v1_dense", names=_NAMES),
+    "hunyuan-moe": hunyuan_moe,
+}
