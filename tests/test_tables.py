@@ -134,6 +134,14 @@ def test_a_model_converted_in_memory_has_the_same_table_and_shows_another(origin
     assert fingerprint(model) != before
 
 
+def test_a_save_with_the_table_packed_whole_still_opens(original, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowbit_llm.quantize.conversion.adopt_tables", lambda model: None)
+    model = lowbit_llm.optimize_model(copy.deepcopy(original[0]), "sym_int8")
+    model.save_low_bit(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")[f"{NAME}.weight"].dtype == torch.int8
+    assert torch.equal(all_rows(AutoModelForCausalLM.load_low_bit(tmp_path)), all_rows(model))
+
+
 @pytest.mark.parametrize("scaled", ["whole", "rows", "blocks", "gguf"])
 def test_a_quantized_table_keeps_its_bytes(scaled, original, tmp_path, rows_read):
     expected = []

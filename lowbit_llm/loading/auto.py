@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..checkpoints.classes import LANGUAGE_MODELS, use_known_config
 from ..checkpoints.foreign import (
     Foreign,
     Location,
@@ -134,6 +135,9 @@ class _LowBitAuto:
         source = pretrained_model_name_or_path
         stored = stored_quantization(source, **kwargs)
         is_ours = stored.get("quant_method") == METHOD
+        may_cut_layers = any(key == "config" or key.endswith(("layer", "layers")) for key in kwargs)
+        if stored.get("quant_method") != "gguf":
+            use_known_config(source, kwargs)
         format = "int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
         asked = None
         if format is None and (asked := as_low_bit_config(kwargs.get("quantization_config"))):
@@ -189,7 +193,7 @@ class _LowBitAuto:
                 None if calibration is None else read_texts(calibration),
                 tensors,
                 Placement(None, kwargs.pop("max_memory", None), kwargs.pop("offload_folder", None)),
-                any(key == "config" or key.endswith(("layer", "layers")) for key in kwargs),
+                may_cut_layers,
             )
         elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(
@@ -240,7 +244,8 @@ class _LowBitAuto:
 class AutoModel(_LowBitAuto, transformers.AutoModel): ...
 
 
-class AutoModelForCausalLM(_LowBitAuto, transformers.AutoModelForCausalLM): ...
+class AutoModelForCausalLM(_LowBitAuto, transformers.AutoModelForCausalLM):
+    _model_mapping = LANGUAGE_MODELS
 
 
 class AutoModelForImageTextToText(_LowBitAuto, transformers.AutoModelForImageTextToText): ...

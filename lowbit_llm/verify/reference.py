@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from transformers.cache_utils import DynamicCache
 
+from ..checkpoints.classes import LANGUAGE_MODELS, use_known_config
 from ..checkpoints.files import read_checkpoint
 from ..checkpoints.tables import take_tables
 from ..formats import PackedWeight, reference
@@ -116,11 +117,17 @@ class _WidensWhileRunning(nn.Module):
                     evict(data)
 
 
+class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
+    """Remote code is found by this name."""
+
+    _model_mapping = LANGUAGE_MODELS
+
+
 def _load_with_mapped_tables(source: str, config: Any, options: dict[str, Any]) -> Any:
     """transformers would join their shards in memory."""
     tensors = read_checkpoint(source, options)
     tables = take_tables(tensors, {}, source)
-    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model = LANGUAGE_MODELS[type(config)].from_pretrained(
         None, config=config.get_text_config(), state_dict=tensors | tables, dtype="auto"
     )
     adopt_tables(model)
@@ -129,13 +136,14 @@ def _load_with_mapped_tables(source: str, config: Any, options: dict[str, Any]) 
 
 def load_original(source: str, **options: Any) -> Any:
     """A float checkpoint that computes in float32, with its size as `stored_bytes`."""
-    config = transformers.AutoConfig.from_pretrained(source, **options)
+    use_known_config(source, options)
+    config = options.get("config") or transformers.AutoConfig.from_pretrained(source, **options)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{source} is quantized. The original must be a float checkpoint.")
     if getattr(config.get_text_config(), "ple_layer_ids", None):
         model = _load_with_mapped_tables(source, config, options)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype="auto", **options)
     model.stored_bytes = sum(parameter.nbytes for parameter in model.parameters())
     for module in model.modules():
         # Small ones are widened now: some models cast an input to their dtype.

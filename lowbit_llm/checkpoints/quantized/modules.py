@@ -10,7 +10,9 @@ from transformers.pytorch_utils import Conv1D
 from ...nn.sources import ExpertsSource, Source, TransposedSource
 from .settings import Settings
 
-_LLAMA4_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# Released with stacks of experts, so transformers does not stack them. True if they are transposed.
+_STACKED_FAMILIES = {"llama4_text": True, "gemma4_text": False, "mistral4": False}
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def _turn_conv1d(state: dict[str, torch.Tensor], model: Any) -> None:
@@ -21,10 +23,10 @@ def _turn_conv1d(state: dict[str, torch.Tensor], model: Any) -> None:
                 state[key] = TransposedSource.of(state[key])
 
 
-def _stack_llama4_experts(state: dict[str, torch.Tensor]) -> None:
-    """transformers stacks the experts of other families itself. An incomplete set stays apart."""
+def _stack_experts(state: dict[str, torch.Tensor], transposed: bool) -> None:
+    """An incomplete set stays apart."""
     names: dict[str, set[str]] = defaultdict(set)
-    for match in filter(None, map(_LLAMA4_EXPERT.fullmatch, state)):
+    for match in filter(None, map(_EXPERT.fullmatch, state)):
         names[match[1]].add(match[0])
     for owner, found in names.items():
         experts = [
@@ -33,12 +35,12 @@ def _stack_llama4_experts(state: dict[str, torch.Tensor]) -> None:
         ]
         if found == {name for expert in experts for name in expert}:
             pieces = [[state.pop(name) for name in expert] for expert in experts]
-            state[f"{owner}.gate_up_proj"] = ExpertsSource.of([each[:2] for each in pieces], True)
-            state[f"{owner}.down_proj"] = ExpertsSource.of([each[2:] for each in pieces], True)
+            for stack, own in (("gate_up_proj", slice(2)), ("down_proj", slice(2, 3))):
+                state[f"{owner}.{stack}"] = ExpertsSource.of([e[own] for e in pieces], transposed)
 
 
 def restore_modules(state: dict[str, torch.Tensor], settings: Settings, empty_model: Any) -> None:
     if settings["quant_method"] in ("gptq", "awq", "auto-round", "bitsandbytes"):
         _turn_conv1d(state, empty_model)
-    if empty_model.config.get_text_config().model_type == "llama4_text":
-        _stack_llama4_experts(state)
+    if (family := empty_model.config.get_text_config().model_type) in _STACKED_FAMILIES:
+        _stack_experts(state, _STACKED_FAMILIES[family])

@@ -84,8 +84,13 @@ def _check(settings: Settings) -> None:
             if method
             else "its quantization_config names no quant_method, like those that MLX writes"
         )
-    if (settings.get("transform_config") or {}).get("config_groups"):
-        raise UnsupportedError("it has rotations in its transform_config")
+    rotations = (settings.get("transform_config") or {}).get("config_groups") or {}
+    # Those of a weight's inputs or outputs have been multiplied into it.
+    places = [
+        [step.get("location") for step in each.get("apply", ())] for each in rotations.values()
+    ]
+    if not all(each and set(each) <= {"weight_input", "weight_output"} for each in places):
+        raise UnsupportedError("it has rotations of activations in its transform_config")
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise UnsupportedError("it is stored sparse, as its sparsity_config says")
     if settings.get("load_in_8bit") or settings.get("_load_in_8bit"):
