@@ -83,7 +83,9 @@ def rewritten(source, folder, change, settings=None):
 
 def all_rows(model):
     module = model.get_submodule(NAME)
-    return module(torch.arange(module.num_embeddings))
+    rows, few = module(torch.arange(module.num_embeddings)), torch.randint(2048, (2, 16))
+    assert torch.equal(module(few), rows[few])
+    return rows
 
 
 @torch.no_grad()

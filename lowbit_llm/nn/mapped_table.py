@@ -22,6 +22,8 @@ from .sources import Source
 # How the names of such embeddings end: Qwen4's table of hashed n-grams.
 TABLE_NAME = "ple.ple_embedding.ngram_embedding"
 _SAMPLED_RUNS, _RUN_ROWS = 64, 64
+# Up to this many are quicker to copy one by one than shard by shard.
+_FEW_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,22 +108,29 @@ class Table:
             self._drops_pages = False
             self._expect(random_reads=True)
 
+    def _copy(self, index: int, rows: Any, parts: list[np.ndarray], places: Any) -> None:
+        """From a shard. `rows` and `places` are two numbers, or two arrays."""
+        arrays = self._bytes[index]
+        parts[0][places] = arrays[0][rows]
+        if len(arrays) > 1:
+            parts[1][places] = arrays[1][rows // (self.shards[index].block_rows or len(arrays[0]))]
+
     def stored(self, rows: np.ndarray) -> list[torch.Tensor]:
         """The data of these rows, and then their scales if there are any."""
-        owners = self._starts.searchsorted(rows, "right") - 1
-        if len(rows) and (owners.min() < 0 or owners.max() >= len(self.shards)):
+        if rows.min() < 0 or rows.max() >= self.shape[0]:
             raise IndexError(f"The table has rows 0 to {self.shape[0] - 1} only.")
+        owners = self._starts.searchsorted(rows, "right") - 1
         rows = rows - self._starts[owners]
         parts = [np.empty((len(rows), each.shape[1]), np.uint8) for each in self._bytes[0]]
-        for index in np.bincount(owners).nonzero()[0].tolist():
-            shard, arrays = self.shards[index], self._bytes[index]
-            places = (owners == index).nonzero()[0]
-            own = rows[places]
-            parts[0][places] = arrays[0].take(own, axis=0)
-            if shard.scales is not None:
-                parts[1][places] = arrays[1][own // (shard.block_rows or len(arrays[0]))]
-            for tensor in self._mapped[index] if self._drops_pages else ():
-                evict(tensor)
+        if len(rows) <= _FEW_ROWS and not self._drops_pages:
+            for place, (index, row) in enumerate(zip(owners.tolist(), rows.tolist(), strict=True)):
+                self._copy(index, row, parts, place)
+        else:
+            for index in np.bincount(owners).nonzero()[0].tolist():
+                places = (owners == index).nonzero()[0]
+                self._copy(index, rows[places], parts, places)
+                for tensor in self._mapped[index] if self._drops_pages else ():
+                    evict(tensor)
         types = (tensor.dtype for tensor in self.shards[0].tensors)
         return [torch.from_numpy(p).view(dtype) for p, dtype in zip(parts, types, strict=True)]
 
