@@ -89,7 +89,8 @@ class Table:
         count, sha = self.shape[0], hashlib.sha256()
         with self.read_once(random_reads=True):
             for start in range(0, count, max(_RUN_ROWS, count // _SAMPLED_RUNS)):
-                sha.update(self.values(np.arange(start, min(count, start + _RUN_ROWS))).numpy())
+                rows = np.arange(start, min(count, start + _RUN_ROWS))
+                sha.update(self.values(rows).numpy().data)
         return sha.hexdigest()
 
     def _expect(self, random_reads: bool) -> None:
