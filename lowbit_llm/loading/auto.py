@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..checkpoints.classes import LANGUAGE_MODELS, use_known_config
 from ..checkpoints.foreign import (
@@ -24,6 +25,9 @@ from ..quantize.config import METHOD, LowBitConfig, Quality, as_low_bit_config
 from ..quantize.request import Placement, Request, requesting
 from ..quantize.texts import Texts, read_texts
 from .equip import CacheFormat, Optimize, check_options, equip, report_unfused
+
+# transformers has this class under AutoModelForImageTextToText only.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")
 
 
 def _check_against_saved(
