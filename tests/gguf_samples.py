@@ -6,6 +6,7 @@ After adding or changing a row, record its file with a checkout of llama.cpp:
 """
 
 import collections
+import copy
 import functools
 import json
 import lzma
@@ -23,6 +24,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny import TEMPLATE, VOCABULARY, byte_tokenizer
 
 RECORDED = Path(__file__).parent / "fixtures" / "gguf"
@@ -58,6 +60,8 @@ class Sample:
     saved: dict = field(
         default_factory=dict
     )  # where a released config.json differs; `...` likewise
+    wrapper: dict | None = None  # the fields of a config that has the above as its text_config
+    adjust: Callable | None = None  # changes the model's weights
     prepare: Callable | None = None  # changes the saved folder further
     arguments: tuple = ()  # for the converter
     tokenizer: Callable = byte_pair_tokenizer
@@ -78,11 +82,19 @@ def patterned(name, shape, is_scale=False):
 
 
 def source_model(sample):
-    config = transformers.AutoConfig.for_model(sample.model_type, **_merged(SIZES, sample.fields))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    fields = copy.deepcopy(_merged(SIZES, sample.fields))
+    config = transformers.AutoConfig.for_model(sample.model_type, **fields)
+    auto_class = transformers.AutoModelForCausalLM
+    if sample.wrapper:
+        config = transformers.AutoConfig.for_model(**sample.wrapper, text_config=config)
+    if type(config) not in auto_class._model_mapping:
+        auto_class = transformers.AutoModelForImageTextToText
+    model = auto_class.from_config(config).eval().requires_grad_(False)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor.copy_(patterned(name, tensor.shape, bool((tensor == 1).all())))
+    if sample.adjust:
+        sample.adjust(model)
     return model
 
 
@@ -368,16 +380,281 @@ SAMPLES = {
     ),
 }
 
+
+@functools.cache
+def glm_tokenizer():
+    tokenizer = copy.deepcopy(byte_pair_tokenizer())
+    tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"], True)
+    return tokenizer
+
+
+@functools.cache
+def gemma_tokenizer():
+    tokens = [
+        *(f"<0x{n:02X}>" for n in range(256)),
+        "<pad>",
+        "<s>",
+        "</s>",
+        "▁",
+        "H",
+        "i",
+        "Hi",
+        "a",
+    ]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("H", "i")], byte_fallback=True)
+    )
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
+    names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=TEMPLATE, **names
+    )
+
+
+def editing_tensors(edit):
+    def prepare(folder):
+        tensors = load_file(folder / "model.safetensors")
+        edit(tensors)
+        tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    return prepare
+
+
+def with_prediction_layer(layer, prefix, **shapes):
+    """It is a copy of layer 1. In the names of the other tensors, __ stands for a dot."""
+
+    def edit(tensors):
+        for name in [name for name in tensors if name.startswith("model.layers.1.")]:
+            tensors[name.replace("model.layers.1.", layer)] = tensors[name]
+        for name, shape in shapes.items():
+            name = f"{name.replace('__', '.')}.weight"
+            tensors[prefix + name] = patterned(name, shape)
+
+    return editing_tensors(edit)
+
+
+def on_mxfp4_levels(model):
+    for name, tensor in model.named_parameters():
+        if re.search(r"experts\.\w+_proj$", name):
+            tensor.sign_().div_(8)
+
+
+def pack_in_mxfp4(tensors):
+    for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+        values = tensors.pop(name).mT.unflatten(-1, (-1, 16, 2))
+        codes = ((values != 0) * 2 + (values < 0) * 8).byte()  # 2 is 1.0, and 8 the sign
+        tensors[f"{name}_blocks"] = codes[..., 0] | codes[..., 1] << 4
+        tensors[f"{name}_scales"] = torch.full(codes.shape[:-2], 127 - 3, dtype=torch.uint8)
+
+
+def turn_experts(tensors):
+    """To [experts, inputs, outputs], as Qwen3-VL's released checkpoints have them."""
+    tensors |= {name: tensor.mT for name, tensor in tensors.items() if ".experts." in name}
+
+
+def keep_unused_keys(tensors):
+    """As Gemma 4's released checkpoints do in the layers that share."""
+    for name in [name for name in tensors if re.search(r"layers\.[01]\.self_attn\.[kv]_", name)]:
+        tensors[name.replace("layers.0", "layers.2").replace("layers.1", "layers.3")] = tensors[
+            name
+        ]
+
+
+def mrope(*sections, **others):
+    rope = {"rope_type": "default", "rope_theta": 5e5, "mrope_interleaved": True, **others}
+    return {"rope_parameters": rope | {"mrope_section": list(sections)}}
+
+
+def yarn(**others):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    return {"rope_parameters": rope | {"factor": 256.0, **others}}
+
+
+def qwen_vision(model_type):
+    sizes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
+    sizes |= {"out_hidden_size": 8, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+    return {"model_type": model_type, "vision_config": sizes}
+
+
+TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_EXPERTS = TOP_2 | {"num_experts": 4, "norm_topk_prob": True}
+DEEPSEEK_EXPERTS = TOP_2 | {
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": ...,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
+INDEXER = {"index_n_heads": 8, "index_head_dim": 32, "index_topk": 24}
+NEXTN = {
+    "saved": {"num_nextn_predict_layers": 1},
+    "prepare": with_prediction_layer(
+        "model.layers.2.",
+        "model.layers.2.",
+        **dict.fromkeys(("enorm", "hnorm", "shared_head__norm"), (128,)),
+        **dict.fromkeys(("embed_tokens", "shared_head__head"), (VOCABULARY, 128)),
+        eh_proj=(128, 256),
+    ),
+}
+GLM = {"tokenizer": glm_tokenizer, "splitting": "glm4"}
+GEMMA4 = WINDOWS | {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
 # Qwen, GLM, DeepSeek, Gemma and gpt-oss.
 SAMPLES |= {
-    "qwen3_moe": Sample(
-        "qwen3_moe",
+    "qwen3_vl": Sample("qwen3_vl_text", mrope(6, 5, 5), wrapper=qwen_vision("qwen3_vl")),
+    "qwen3_vl_moe": Sample(
+        "qwen3_vl_moe_text",
+        QWEN_EXPERTS | mrope(6, 5, 5),
+        wrapper=qwen_vision("qwen3_vl_moe"),
+        prepare=editing_tensors(turn_experts),
+    ),
+    "qwen4_exp": Sample(
+        "qwen4_exp_text",
         {
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "norm_topk_prob": True,
+            **QWEN_EXPERTS,
+            **mrope(3, 3, 2, partial_rotary_factor=0.5),
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+            "shared_expert_intermediate_size": 64,
+            "output_gate_type": "sigmoid",
+            "hc_count": 2,
+            "hc_lowrank": 32,
+            "indexer_n_heads": 8,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 32,
+            "indexer_budget": 24,
+            "indexer_compress_ratio": 2,
+            "ple_layer_ids": [1],
+            "heads_per_ngram": 2,
+            "ngram_vocab_size_base": 50,
+            "split_ngram_parts": 2,
+            "seed": 7,
+            "eos_token_id": 47,  # not the tokenizer's, and among the tested ids
         },
+        saved={"mtp_num_hidden_layers": 1},
+        prepare=with_prediction_layer(
+            "mtp.layers.0.",
+            "mtp.",
+            pre_fc_norm_embedding=(128,),
+            pre_fc_norm_hidden=(256,),
+            fc_embedding=(128, 128),
+            fc_hidden=(128, 128),
+            hyper_connection_mixer__hc_norm=(256,),
+            hyper_connection_mixer__input_mix_weight_down=(32, 256),
+            hyper_connection_mixer__input_mix_weight_up=(256, 32),
+        ),
+    ),
+    "glm4_moe": Sample(
+        "glm4_moe",
+        DEEPSEEK_EXPERTS
+        | {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
+        **NEXTN,
+        **GLM,
+    ),
+    "glm4_moe_lite": Sample(
+        "glm4_moe_lite", LATENT | TOP_2 | {"n_routed_experts": 4}, **NEXTN, **GLM
+    ),
+    "glm_moe_dsa": Sample(
+        "glm_moe_dsa",
+        LATENT | DEEPSEEK_EXPERTS | INDEXER | {"indexer_types": ["full", "shared"]},
+        **GLM,
+    ),
+    "deepseek_v2": Sample(
+        "deepseek_v2",
+        LATENT
+        | DEEPSEEK_EXPERTS
+        | yarn(mscale=0.707, mscale_all_dim=0.707)
+        | {
+            "q_lora_rank": None,
+            "topk_method": "group_limited_greedy",
+            "routed_scaling_factor": 4.0,
+        },
+    ),
+    "deepseek_v3": Sample(
+        "deepseek_v3",
+        LATENT | DEEPSEEK_EXPERTS | yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0),
+        saved={"scoring_func": "sigmoid"},
+        splitting="kimi-k2",
+    ),
+    "deepseek_v32": Sample(
+        "deepseek_v32",
+        LATENT | DEEPSEEK_EXPERTS | INDEXER | yarn(mscale=1.0, mscale_all_dim=1.0),
+        **NEXTN,
+        splitting="deepseek-v3",
+        plain_vocabulary=True,
+    ),
+    "mistral4": Sample(
+        "mistral4",
+        LATENT
+        | TOP_2
+        | yarn(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)
+        | {"n_routed_experts": 4},
+        saved={"architectures": ["Mistral3ForConditionalGeneration"]},
+        splitting="tekken",
+    ),
+    "gemma4_e2b": Sample(
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": WINDOWS["layer_types"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "final_logit_softcapping": 5.0,
+        },
+        prepare=editing_tensors(keep_unused_keys),
+        arguments=("--fuse-qkv",),
+        tokenizer=gemma_tokenizer,
+    ),
+    "gemma4_12b": Sample(
+        "gemma4_unified_text",
+        GEMMA4 | KEYS_AS_VALUES | {"hidden_size_per_layer_input": ...},
+        wrapper={"model_type": "gemma4_unified"},
+        tokenizer=gemma_tokenizer,
+    ),
+    "gemma4_26b": Sample(
+        "gemma4_text",
+        GEMMA4
+        | KEYS_AS_VALUES
+        | {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+        wrapper={"model_type": "gemma4"},
+        tokenizer=gemma_tokenizer,
+    ),
+    "gemma4_assistant": Sample(
+        "gemma4_text",
+        GEMMA4 | KEYS_AS_VALUES | {"hidden_size": 64, "vocab_size_per_layer_input": 0},
+        wrapper={"model_type": "gemma4_assistant", "backbone_hidden_size": 128},
+        tokenizer=gemma_tokenizer,
+    ),
+    "gpt_oss": Sample(
+        "gpt_oss",
+        WINDOWS | yarn(truncate=False) | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        saved={"quantization_config": {"quant_method": "mxfp4"}},
+        adjust=on_mxfp4_levels,
+        prepare=editing_tensors(pack_in_mxfp4),
+        splitting="gpt-4o",
     ),
 }
 

@@ -1,15 +1,21 @@
 """Files that llama.cpp's converter wrote, against the models that it was given."""
 
 import lzma
+import os
+import sys
 
-import gguf
 import pytest
 import torch
-from gguf_samples import RECORDED, SAMPLES, source_model
+from gguf_samples import RECORDED, SAMPLES, patterned, source_model
 from tiny import random_ids, relative_error
 from transformers import CONFIG_MAPPING
 
 import lowbit_llm
+from lowbit_llm.checkpoints.gguf.container import local_file, read_gguf
+from lowbit_llm.devices.operations import decode
+from lowbit_llm.generation.mtp import mtp_layer_of
+from lowbit_llm.kernels.memory import is_file_backed
+from lowbit_llm.nn.mapped_table import mapped_tables
 
 IDS = random_ids(1, 40)
 MESSAGES = [{"role": "user", "content": "Hi, 你好"}]
@@ -23,17 +29,59 @@ def unpacked(name, folder):
     return path
 
 
+def logits_of(model):
+    if model.config.model_type != "gemma4_assistant":
+        return model(IDS).logits
+    shapes = {"sliding_attention": (1, 2, 9, 32), "full_attention": (1, 1, 9, 64)}
+    shared = {kind: [patterned(x, shape) for x in "kv"] for kind, shape in shapes.items()}
+    inputs, position = patterned("", (1, 1, 256)), torch.tensor([[9]])
+    output = model(inputs_embeds=inputs, position_ids=position, shared_kv_states=shared)
+    return torch.cat((output.logits, output.last_hidden_state), -1)
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 @torch.no_grad()
 def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
     path, sample = unpacked(name, tmp_path), SAMPLES[name]
     model, tokenizer = lowbit_llm.AutoModelForCausalLM.from_gguf(path)
-    expected = source_model(sample)(IDS).logits
-    assert relative_error(lowbit_llm.dequantize(model)(IDS).logits, expected) < 1e-4
+    expected = logits_of(source_model(sample))
+    assert relative_error(logits_of(lowbit_llm.dequantize(model)), expected) < 1e-4
 
     in_float = sum(each.numel() for each in model.parameters() if each.is_floating_point())
-    tensors = gguf.GGUFReader(path).tensors
+    tensors = read_gguf(str(path), local_file).tensors.values()
     assert in_float <= sum(each.n_elements for each in tensors if each.data.dtype.kind == "f")
 
     chats = (each.apply_chat_template(MESSAGES) for each in (tokenizer, sample.tokenizer()))
     assert next(chats)["input_ids"] == next(chats)["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_lite", "deepseek_v32", "qwen4_exp"])
+def test_the_prediction_layer_is_the_checkpoints(tmp_path, name):
+    layer = mtp_layer_of(lowbit_llm.AutoModelForCausalLM.from_gguf(unpacked(name, tmp_path))[0])
+    expected = source_model(SAMPLES[name]).model.layers[1].state_dict(prefix="layers.0.")
+    if name == "qwen4_exp":
+        norms = (
+            patterned("pre_fc_norm_embedding.weight", [128]) + 1,
+            patterned("pre_fc_norm_hidden.weight", [256]) + 1,
+        )
+        halves = [patterned(f"fc_{x}.weight", (128, 128)) for x in ("embedding", "hidden")]
+        joint = *norms, torch.cat(halves, 1)
+    else:
+        norms = [patterned(f"{x}norm.weight", [128]) for x in "eh"]
+        joint = *norms, patterned("eh_proj.weight", (128, 256))
+        expected["norm.weight"] = patterned("shared_head.norm.weight", [128])
+    assert all(map(torch.equal, (*layer.norms, decode(layer.projection)), joint))
+    found = lowbit_llm.dequantize(layer.block).state_dict()
+    del found["embed_tokens.weight"]
+    mixer = {n: patterned(n, each.shape) for n, each in found.items() if "connection_mixer" in n}
+    torch.testing.assert_close(dict(found), expected | mixer)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
+def test_the_ngram_table_stays_in_a_file_that_is_larger_than_memory(tmp_path):
+    os.truncate(path := unpacked("qwen4_exp", tmp_path), 2**40)
+    model, _ = lowbit_llm.AutoModelForCausalLM.from_gguf(path)
+    path.unlink()
+    (table,) = mapped_tables(model).values()
+    assert table.format == "q8_0" and is_file_backed(table.shards[0].data[0])
+    assert model.generation_config.eos_token_id == [47, 258]

@@ -91,6 +91,16 @@ _READERS: dict[str, Callable[[torch.Tensor], Fields]] = {
 }
 
 
+def data_of(tensor: gguf.ReaderTensor) -> torch.Tensor:
+    """A view of the file: floats, or uint8 with the bytes of a row's blocks last."""
+    data = torch.from_numpy(tensor.data)
+    if tensor.tensor_type == gguf.GGMLQuantizationType.BF16:
+        data = data.view(torch.bfloat16)
+    if data.dtype not in (torch.uint8, torch.float32, torch.float16, torch.bfloat16):
+        raise UnsupportedError(f"its tensor {tensor.name} has GGUF type {tensor.tensor_type.name}")
+    return data
+
+
 def matrix_of(data: torch.Tensor, kind: gguf.GGMLQuantizationType, name: str) -> torch.Tensor:
     """A source for the blocks of a matrix, given as uint8 [rows, bytes]."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from ..leftovers import UnsupportedError
 from .architectures import architectures
 from .container import GGUFFile
 from .layout import OMITTED
@@ -44,6 +45,8 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
             f"{', '.join(sorted(known))}. Load the original checkpoint instead."
         )
     try:
+        if get("nextn_predict_layers", 0) and not any(n.startswith("blk.0.") for n in file.tensors):
+            raise UnsupportedError("it holds a model's multi-token-prediction layer alone")
         if not 0 < get.layers <= len(file.tensors) or not get.has("token_embd.weight"):
             raise ValueError(f"it lacks the embedding, or the tensors of its {get.layers} layers")
         layout = known[get.architecture](get)
@@ -57,6 +60,8 @@ def read_config(file: GGUFFile, token_ids: dict[str, Any]) -> Any:
             **{name: value for name, value in settings.items() if value is not OMITTED},
         )
         get.refuse_leftovers()
-        return config
+        return (
+            AutoConfig.for_model(**layout.wrapper, text_config=config) if layout.wrapper else config
+        )
     except Exception as error:  # configs check their fields, each with its own kind of error
         raise file.error(error) from None

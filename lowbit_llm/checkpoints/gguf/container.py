@@ -1,8 +1,10 @@
 """The metadata and tensors of a GGUF file, or of all its splits."""
 
+import mmap
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,16 @@ _LENGTH = struct.Struct("<Q")
 _VERSIONS = (2, 3)
 # Larger numbers of versions and types are damage, since these are given out one by one.
 _PLAUSIBLE_NUMBERS = range(1, 1024)
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
+
+
+def _private_mapping(path: str) -> mmap.mmap:
+    """Writes stay in memory. Linux would set room aside for them all, and so refuse a file that is
+    larger than memory, as one with an n-gram table may well be."""
+    with open(path, "rb") as file:
+        if sys.platform == "linux":
+            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _require_known(number: int, known: Container[int], what: str) -> None:
@@ -43,12 +55,13 @@ class _CheckedReader(GGUFReader):
         if version in (each << 24 for each in _VERSIONS):
             raise UnsupportedError("it is big-endian")
         _require_known(version, _VERSIONS, "it has GGUF version")
-        super().__init__(path, "c")
+        self.mapping = _private_mapping(path)
+        super().__init__(path, "r")
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data) or count < 0:
             raise ValueError(f"it ends at byte {len(self.data)}, before its contents do")
-        return super()._get(offset, dtype, count, override_order)
+        return np.frombuffer(self.mapping, dtype, int(count), int(offset))
 
     def _build_fields(self, offs: int, count: int) -> int:
         if max(self._get(8, np.uint64, 2)) > _MOST_ENTRIES:

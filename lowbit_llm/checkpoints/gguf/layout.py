@@ -62,8 +62,10 @@ class Layout:
     # Norms that multiply by 1 + weight, of which the file holds that sum: a pattern of their names
     # in a layer or at the top, as transformers has them.
     offset_norms: str = ""
-    # Tensors that make no difference: a pattern of their whole names in the file.
+    # Tensors that make no difference, or that a step maps itself: a pattern of their whole names.
     unused: str = ""
+    # The fields of a config that has the one above as its `text_config`, if the model has such.
+    wrapper: Settings | None = None
 
     def block_table(self) -> dict[str, str]:
         return self._moved(_BLOCK_NAMES) | dict(self.names)

@@ -87,7 +87,8 @@ class Metadata:
 
     @property
     def layers(self) -> int:
-        return int(self("block_count") - self("nextn_predict_layers", 0))
+        """Without the blocks that predict further tokens, unless those are all that it has."""
+        return int(self("block_count") - self("nextn_predict_layers", 0) or self("block_count"))
 
     @property
     def head_size(self) -> int:

@@ -33,6 +33,7 @@ def key_value_heads(get: Metadata) -> int:
 
 
 def mlp_layer_types(get: Metadata) -> list[str]:
+    """By the routers. The converter miscounts dense layers if a config lists each layer's kind."""
     get.ignore("leading_dense_block_count")
     return ["sparse" if each else "dense" for each in get.layers_with("ffn_gate_inp.weight")]
 
@@ -65,12 +66,22 @@ def experts(get: Metadata, count: str, *gating: int) -> Settings:
     return {count: get("expert_count"), "num_experts_per_tok": get("expert_used_count")}
 
 
+def dense_layers(get: Metadata) -> list[int]:
+    return [index for index, kind in enumerate(mlp_layer_types(get)) if kind == "dense"]
+
+
+def prediction_layers(get: Metadata) -> int:
+    """The converter declares those of the config, even if the checkpoint lacks them."""
+    return get("nextn_predict_layers", 0) if get.has("nextn.eh_proj.weight") else 0
+
+
 def grouped_experts(get: Metadata, *gating: int) -> Settings:
     """As DeepSeek's configs have them: groups, shared experts, and dense first layers."""
     return experts(get, "n_routed_experts", *gating) | {
         "n_shared_experts": get("expert_shared_count"),
         "moe_intermediate_size": get("expert_feed_forward_length"),
-        "first_k_dense_replace": get("leading_dense_block_count", 0),
+        "first_k_dense_replace": len(dense_layers(get)),
+        "num_nextn_predict_layers": prediction_layers(get),
         "routed_scaling_factor": get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": get("expert_weights_norm", False),
         "n_group": get("expert_group_count", 0) or 1,

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from gguf import GGMLQuantizationType, ReaderTensor
+from gguf import ReaderTensor
 
 from ..leftovers import UnsupportedError
 from ..mtp_tensors import JOINT
 from .architectures import architectures
-from .blocks import matrix_of
+from .blocks import data_of, matrix_of
 from .container import GGUFFile
 from .layout import Block, Layout, Tensors
 from .metadata import Metadata
@@ -24,11 +24,7 @@ _SHARED_WITH_THE_MODEL = ("nextn.embed_tokens.weight", "nextn.shared_head_head.w
 
 
 def _load(tensor: ReaderTensor) -> Any:
-    data = torch.from_numpy(tensor.data)
-    if tensor.tensor_type == GGMLQuantizationType.BF16:
-        data = data.view(torch.bfloat16)
-    if data.dtype not in (torch.uint8, torch.float32, torch.float16, torch.bfloat16):
-        raise UnsupportedError(f"its tensor {tensor.name} has GGUF type {tensor.tensor_type.name}")
+    data = data_of(tensor)
     if data.dim() > 3:
         raise UnsupportedError(f"its tensor {tensor.name} has {data.dim()} dimensions")
     if data.dim() == 1:
@@ -117,5 +113,6 @@ def read_prediction_block(file: GGUFFile, config: Any) -> dict[str, torch.Tensor
         if f"nextn.{JOINT[2]}" not in block:
             return {}
         joint = {name: block.pop(f"nextn.{name}") for name in JOINT}
-        block.setdefault("nextn.shared_head_norm.weight", _load(file.tensors["output_norm.weight"]))
+        if (norm := file.tensors.get("output_norm.weight")) is not None:
+            block.setdefault("nextn.shared_head_norm.weight", _load(norm))
         return joint | _read_block(block, layout)

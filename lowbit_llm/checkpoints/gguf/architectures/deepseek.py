@@ -3,11 +3,10 @@
 import torch
 
 from ....nn.sources import ComputedSource, Source
-from ...leftovers import UnsupportedError
-from ..layout import Block, Layout, Settings
+from ..layout import OMITTED, Block, Layout, Settings
 from ..metadata import Metadata
 from ..rope import read_rope
-from ..settings import SIGMOID, grouped_experts
+from ..settings import SIGMOID, SOFTMAX, grouped_experts, mlp_layer_types
 
 _NAMES = {
     **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b")},
@@ -25,6 +24,9 @@ def _join_up_projection(block: Block) -> None:
     if "attn_k_b.weight" not in block:
         return
     keys, values = block.pop("attn_k_b.weight"), block.pop("attn_v_b.weight")
+
+    if "attn_kv_b.weight" in block:  # some files have it both ways
+        return
 
     def join() -> torch.Tensor:
         return torch.cat(
@@ -44,24 +46,61 @@ def _latent_attention(get: Metadata) -> Settings:
     if log_multiplier and rope["rope_type"] == "yarn":
         get.require("rope.scaling.attn_factor", 1)
         rope["mscale"] = rope["mscale_all_dim"] = round(10 * log_multiplier, 5)
-    get("attention.head_count_kv", 1)  # of the latent cache
+    get.ignore("attention.head_count_kv")  # of the latent cache
     return {
         "rope_parameters": rope,
         "num_key_value_heads": get("attention.head_count"),
         "q_lora_rank": get("attention.q_lora_rank", 0) or None,
         "kv_lora_rank": get("attention.kv_lora_rank"),
-        "head_dim": rotary,
+        "head_dim": OMITTED,
         "qk_rope_head_dim": rotary,
         "qk_nope_head_dim": get("attention.key_length_mla", get("attention.key_length")) - rotary,
         "v_head_dim": get("attention.value_length_mla", get("attention.value_length")),
     }
 
 
+def _layout(model_type: str, get: Metadata, settings: Settings, unused: str = "") -> Layout:
+    settings = _latent_attention(get) | settings
+    return Layout(model_type, settings, [_join_up_projection], _NAMES, unused=unused)
+
+
+def mistral4(get: Metadata) -> Layout:
+    # The converter forgets the temperature of Mistral Small 4, which has this architecture's name.
+    temperature = get("attention.temperature_scale", 0.1 if get.architecture == "mistral4" else 0.0)
+    layout = _layout("mistral4", get, grouped_experts(get, SOFTMAX))
+    rope = layout.settings["rope_parameters"]
+    length = rope.get("original_max_position_embeddings", get("context_length"))
+    get.require("attention.temperature_length", length)
+    rope |= {"llama_4_scaling_beta": temperature, "original_max_position_embeddings": length}
+    return layout
+
+
 def deepseek2(get: Metadata) -> Layout:
-    if not get.has("exp_probs_b.bias"):
-        raise UnsupportedError("its experts are routed as DeepSeek-V2's, without exp_probs_b")
-    settings = _latent_attention(get) | grouped_experts(get, SIGMOID)
-    return Layout("deepseek_v3", settings, [_join_up_projection], _NAMES)
+    if not get("expert_count", 0):  # as Youtu
+        get.ignore("leading_dense_block_count")
+        return _layout("deepseek_v3", get, {"first_k_dense_replace": get.layers})
+    if get.has("exp_probs_b.bias"):
+        settings = grouped_experts(get, SIGMOID)
+        if get.file.metadata.get("tokenizer.ggml.pre") == "glm4":
+            return _layout(
+                "glm4_moe_lite", get, settings | {"mlp_layer_types": mlp_layer_types(get)}
+            )
+        return _layout("deepseek_v3", get, settings)
+    if get("expert_weights_norm", False):  # as Mistral Large 3. DeepSeek-V2's class cannot.
+        return mistral4(get)
+    settings = grouped_experts(get, SOFTMAX)
+    method = "group_limited_greedy" if settings["n_group"] > 1 else "greedy"
+    return _layout("deepseek_v2", get, settings | {"topk_method": method})
+
+
+def _with_indexer(get: Metadata) -> Settings:
+    return {
+        **grouped_experts(get, SIGMOID),
+        "mlp_layer_types": mlp_layer_types(get),
+        "index_n_heads": get("attention.indexer.head_count"),
+        "index_head_dim": get("attention.indexer.key_length"),
+        "index_topk": get("attention.indexer.top_k"),
+    }
 
 
 def glm_dsa(get: Metadata) -> Layout:
@@ -69,17 +108,14 @@ def glm_dsa(get: Metadata) -> Layout:
     shares = get("context_length") >= 2**20
     usual = [not shares or index < 2 or index % 4 == 2 for index in range(get.layers)]
     has_own = get.each_layer("attention.indexer.types", usual)
-    settings = {
-        **_latent_attention(get),
-        **grouped_experts(get, SIGMOID),
-        "index_n_heads": get("attention.indexer.head_count"),
-        "index_head_dim": get("attention.indexer.key_length"),
-        "index_topk": get("attention.indexer.top_k"),
-        "indexer_types": ["full" if own else "shared" for own in has_own],
-    }
+    settings = _with_indexer(get) | {"indexer_types": ["full" if n else "shared" for n in has_own]}
     sharing = "|".join(str(index) for index, own in enumerate(has_own) if not own)
-    unused = rf"blk\.({sharing})\.indexer\..*"
-    return Layout("glm_moe_dsa", settings, [_join_up_projection], _NAMES, unused=unused)
+    return _layout("glm_moe_dsa", get, settings, unused=rf"blk\.({sharing})\.indexer\..*")
 
 
-ARCHITECTURES = {"deepseek2": deepseek2, "glm-dsa": glm_dsa}
+ARCHITECTURES = {
+    "deepseek2": deepseek2,
+    "deepseek32": lambda get: _layout("deepseek_v32", get, _with_indexer(get)),
+    "glm-dsa": glm_dsa,
+    "mistral4": mistral4,
+}

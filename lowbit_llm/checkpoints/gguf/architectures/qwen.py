@@ -6,7 +6,7 @@ from ...origin import KEEPS_TOKENIZER
 from ..delta_net import take_delta_net
 from ..layout import MLP_PARTS, Layout, Settings
 from ..metadata import Metadata
-from ..settings import experts, partial_rope
+from ..settings import dense_layers, experts, partial_rope, prediction_layers
 from ..steps import change
 
 SHARED_EXPERT_NAMES = {
@@ -33,6 +33,14 @@ def with_gated_shared_expert(get: Metadata) -> Settings:
     }
 
 
+def qwen3(get: Metadata) -> Layout:
+    """Also the text of Qwen3-VL: without images its three position axes are one."""
+    get.ignore("n_deepstack_layers")
+    if not get("expert_count", 0):
+        return Layout("qwen3")
+    return Layout("qwen3_moe", routed_experts(get) | {"mlp_only_layers": dense_layers(get)})
+
+
 def delta_nets(get: Metadata) -> Settings:
     key_heads, heads = get("ssm.group_count"), get("ssm.time_step_rank")
     values = get("ssm.inner_size")
@@ -50,7 +58,7 @@ def delta_nets(get: Metadata) -> Settings:
         "linear_num_value_heads": heads,
         "linear_key_head_dim": get("ssm.state_size"),
         "linear_value_head_dim": values // heads,
-        "mtp_num_hidden_layers": get("nextn_predict_layers", 0),
+        "mtp_num_hidden_layers": prediction_layers(get),
         **partial_rope(get),
     }
     if sections := get.by_layer("rope.dimension_sections", None):
@@ -84,9 +92,8 @@ def qwen3_next(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {
-    "qwen2": lambda get: Layout("qwen2"),
-    "qwen3": lambda get: Layout("qwen3"),
-    "qwen3moe": lambda get: Layout("qwen3_moe", routed_experts(get)),
+    **dict.fromkeys(("qwen2", "qwen2vl"), lambda get: Layout("qwen2")),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), qwen3),
     "qwen3next": qwen3_next,
     "qwen35": lambda get: _hybrid(get, "qwen3_5_text", {}),
     "qwen35moe": qwen35_moe,
