@@ -3,6 +3,7 @@
 import lzma
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from tiny import random_ids, relative_error
 from transformers import CONFIG_MAPPING
 
 import lowbit_llm
+from lowbit_llm.checkpoints.gguf.architectures import architectures
+from lowbit_llm.checkpoints.gguf.config import read_config
 from lowbit_llm.checkpoints.gguf.container import local_file, read_gguf
 from lowbit_llm.devices.operations import decode
 from lowbit_llm.generation.mtp import mtp_layer_of
@@ -85,3 +88,32 @@ def test_the_ngram_table_stays_in_a_file_that_is_larger_than_memory(tmp_path):
     (table,) = mapped_tables(model).values()
     assert table.format == "q8_0" and is_file_backed(table.shards[0].data[0])
     assert model.generation_config.eos_token_id == [47, 258]
+
+
+@pytest.mark.parametrize(
+    "name, change, message",
+    [
+        ("qwen4_exp", {"qwen4exp.ple.head_offsets": [0, 53, 112, 250]}, "do not fit their table"),
+        ("qwen4_exp", {"qwen4exp.ple.heads_per_ngram": 2**30}, "do not fit their table"),
+        ("qwen4_exp", {"qwen4exp.attention.compress_ratios": [0, 4, 2]}, "differs between layers"),
+        ("qwen4_exp", "per_layer_token_embd", "converted without its n-gram table"),
+        ("glm4_moe", "blk.0", "prediction layer alone"),
+        ("glm4_moe", {"glm4moe.expert_group_count": 3}, "1 of 3 groups of 8 experts"),
+        ("gemma4_12b", {"gemma4.rope.freq_base_swa": 0.0}, "rope.freq_base_swa is 0"),
+        ("gemma4_12b", {"gemma4.rope.dimension_count_swa": 16}, "dimension_count_swa=16"),
+    ],
+)
+def test_a_file_that_cannot_run_is_refused_by_name(tmp_path, name, change, message):
+    """A change is new metadata, or the start of the names of tensors to leave out."""
+    file = read_gguf(str(unpacked(name, tmp_path)), local_file)
+    if isinstance(change, str):
+        file.tensors = {n: each for n, each in file.tensors.items() if not n.startswith(change)}
+    else:
+        file.metadata.update(change)
+    with pytest.raises(ValueError, match=message):
+        read_config(file, {})
+
+
+def test_the_docs_list_every_architecture():
+    page = (Path(__file__).parents[1] / "docs" / "other-checkpoints.md").read_text("utf-8")
+    assert [name for name in architectures() if f"`{name}`" not in page] == []

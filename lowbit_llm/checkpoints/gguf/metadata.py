@@ -39,7 +39,8 @@ class Metadata:
 
     def _checked(self, key: str, value: Any) -> Any:
         limit = 2**31 if isinstance(value, int) else math.inf
-        if isinstance(value, int | float) and not 0 <= value < limit:
+        least = 1 if key.startswith("rope.freq_base") else 0
+        if isinstance(value, int | float) and not least <= value < limit:
             raise ValueError(f"its {self.architecture}.{key} is {value}")
         return value
 
@@ -106,7 +107,7 @@ class Metadata:
             "attention.scale": size**-0.5,
             "attention.value_length": size,
             "rope.dimension_count": size,
-            "rope.freq_base_swa": self("rope.freq_base", 10000.0),
+            "rope.freq_base_swa": self.by_layer("rope.freq_base", 10000.0),
             "rope.scaling.attn_factor": 1,
             "embedding_length_out": self("embedding_length"),
             "expert_gating_func": 1,  # softmax

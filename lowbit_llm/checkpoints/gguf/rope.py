@@ -58,6 +58,4 @@ def read_rope(get: Metadata, theta: float = 10000.0) -> dict[str, Any]:
         rope = _yarn(get, factor, original)
     else:
         rope = {"rope_type": "default"} if factor == 1 else {"rope_type": kind, "factor": factor}
-    if not (theta := get("rope.freq_base", theta)):
-        raise ValueError("its rotary frequencies are not finite")
-    return {"rope_theta": theta, **rope}
+    return {"rope_theta": get("rope.freq_base", theta), **rope}

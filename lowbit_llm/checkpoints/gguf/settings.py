@@ -77,6 +77,9 @@ def prediction_layers(get: Metadata) -> int:
 
 def grouped_experts(get: Metadata, *gating: int) -> Settings:
     """As DeepSeek's configs have them: groups, shared experts, and dense first layers."""
+    groups, used = get("expert_group_count", 0) or 1, get("expert_group_used_count", 0) or 1
+    if get("expert_count") % groups or used > groups:
+        raise ValueError(f"it uses {used} of {groups} groups of {get('expert_count')} experts")
     return experts(get, "n_routed_experts", *gating) | {
         "n_shared_experts": get("expert_shared_count"),
         "moe_intermediate_size": get("expert_feed_forward_length"),
@@ -84,6 +87,6 @@ def grouped_experts(get: Metadata, *gating: int) -> Settings:
         "num_nextn_predict_layers": prediction_layers(get),
         "routed_scaling_factor": get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": get("expert_weights_norm", False),
-        "n_group": get("expert_group_count", 0) or 1,
-        "topk_group": get("expert_group_used_count", 0) or 1,
+        "n_group": groups,
+        "topk_group": used,
     }
