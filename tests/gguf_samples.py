@@ -151,6 +151,18 @@ def _stack_norms_by_head(folder):
     safetensors.torch.save_file(stacked, path)
 
 
+def _add_nemotrons_prediction_layers(folder):
+    """Copies of its attention and of its experts."""
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    for name, tensor in list(tensors.items()):
+        if match := re.search(r"layers\.([12])\.(.*)", name):
+            tensors[f"mtp.layers.{2 - int(match[1])}.{match[2]}"] = tensor.clone()
+    shapes = dict.fromkeys(("0.enorm", "0.hnorm", "1.final_layernorm"), (128,))
+    for name, shape in (shapes | {"0.eh_proj": (128, 256)}).items():
+        tensors[f"mtp.layers.{name}.weight"] = patterned(name, shape, is_scale=True)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -208,7 +220,9 @@ SAMPLES = {
             "moe_intermediate_size": 32,
             "moe_shared_expert_intermediate_size": 96,
             "moe_latent_size": 64,
+            "num_nextn_predict_layers": 1,
         },
+        prepare=_add_nemotrons_prediction_layers,
     ),
     "granite": Sample("granite", GRANITE),
     "granitemoe": Sample("granitemoe", GRANITE | LOCAL_EXPERTS),
@@ -271,6 +285,18 @@ SAMPLES = {
         EXPERTS | {"gating": "per-element", "shared_expert_intermediate_size": 32},
         saved={"sliding_window": 0},
     ),
+    "muse_glimmer": Sample(
+        "muse_glimmer_text",
+        {"num_hidden_layers": 4, "sliding_window": 24, "qk_scale_factor": 1.5},
+        wrapper={
+            "model_type": "muse_glimmer",
+            "vision_config": {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 32},
+            "out_hidden_size": 256,
+            "projector_hidden_size": 32,
+        },
+        plain_vocabulary=True,
+    ),
+    "gemma": Sample("gemma", plain_vocabulary=True),
     "minimax_m2": Sample("minimax_m2", LOCAL_EXPERTS | {"rotary_dim": 16}),
     "olmo": Sample("olmo", {"clip_qkv": 1.0}),
     "olmo2": Sample("olmo2"),

@@ -117,3 +117,11 @@ def test_a_file_that_cannot_run_is_refused_by_name(tmp_path, name, change, messa
 def test_the_docs_list_every_architecture():
     page = (Path(__file__).parents[1] / "docs" / "other-checkpoints.md").read_text("utf-8")
     assert [name for name in architectures() if f"`{name}`" not in page] == []
+
+
+def test_nemotrons_prediction_block_becomes_two_layers(tmp_path):
+    model, _ = lowbit_llm.AutoModelForCausalLM.from_gguf(unpacked("nemotron_h_moe", tmp_path))
+    found = lowbit_llm.dequantize(mtp_layer_of(model).block).layers
+    source = source_model(SAMPLES["nemotron_h_moe"]).model.layers
+    for ours, theirs in ((found[0], source[2]), (found[1], source[1])):
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

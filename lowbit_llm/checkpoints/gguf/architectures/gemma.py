@@ -19,6 +19,10 @@ def _query_scalar(get: Metadata, layers_of_27b: int) -> int:
     return scalar
 
 
+def gemma(get: Metadata) -> Layout:
+    return Layout("gemma", offset_norms=r".*norm\.weight")
+
+
 def gemma2(get: Metadata) -> Layout:
     settings = windows(get, 2, 4096) | {
         "query_pre_attn_scalar": _query_scalar(get, 46),
@@ -38,4 +42,4 @@ def gemma3(get: Metadata) -> Layout:
     return Layout("gemma3_text", settings, names=NAMES, offset_norms=r".*norm\.weight")
 
 
-ARCHITECTURES = {"gemma2": gemma2, "gemma3": gemma3}
+ARCHITECTURES = {"gemma": gemma, "gemma2": gemma2, "gemma3": gemma3}

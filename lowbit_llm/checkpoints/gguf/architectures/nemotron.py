@@ -1,10 +1,10 @@
 """Nemotron, and Nemotron-H, each of whose blocks is one of Mamba2, attention, an MLP or experts."""
 
-from ..layout import OMITTED, Layout, Settings
+from ..layout import OMITTED, Block, Layout, Settings
 from ..mamba2 import MAMBA2_STEPS, mamba2_names
 from ..metadata import Metadata
 from ..settings import SIGMOID, grouped_experts, key_value_heads, layer_norms, partial_rope
-from ..steps import rotary_pairs_to_halves
+from ..steps import rotary_pairs_to_halves, stack_experts
 
 _NAMES = {
     "attn_norm": "norm",
@@ -12,6 +12,7 @@ _NAMES = {
     "ffn_latent_up": "mixer.fc2_latent_proj",
     **mamba2_names("mixer"),
 }
+_MODULES = dict.fromkeys(("self_attn", "mlp"), "mixer")
 _TOP_NAMES = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
 _KIND_BY_TENSOR = {
     "ssm_in.weight": "linear_attention",
@@ -32,8 +33,20 @@ def _experts(get: Metadata) -> Settings:
         "first_k_dense_replace": OMITTED,
         "moe_shared_expert_intermediate_size": get("expert_shared_feed_forward_length"),
         "moe_latent_size": get("moe_latent_size", 0) or None,
-        "num_nextn_predict_layers": get("nextn_predict_layers", 0),
     }
+
+
+def _take_predicting_experts(block: Block) -> None:
+    """The block that predicts a further token holds two layers: attention, then experts."""
+    if block.index != block.metadata.layers:
+        return
+    stack_experts()(block)
+    table = Layout(
+        "", names={**_NAMES, "post_attention_norm": "norm"}, modules=_MODULES
+    ).block_table()
+    for name in [name for name in block if not name.startswith(("attn_", "nextn."))]:
+        module, _, ending = name.rpartition(".")
+        block.found[f"layers.1.{table.get(name) or f'{table[module]}.{ending}'}"] = block.pop(name)
 
 
 def nemotron_h(get: Metadata) -> Layout:
@@ -62,9 +75,8 @@ def nemotron_h(get: Metadata) -> Layout:
         "use_bias": get.has("ssm_in.bias"),
         **(_experts(get) if get("expert_count", 0) else {}),
     }
-    modules = dict.fromkeys(("self_attn", "mlp"), "mixer")
-    steps = [rotary_pairs_to_halves(), *MAMBA2_STEPS]
-    return Layout("nemotron_h", settings, steps, _NAMES, modules, top_names=_TOP_NAMES)
+    steps = [rotary_pairs_to_halves(), *MAMBA2_STEPS, _take_predicting_experts]
+    return Layout("nemotron_h", settings, steps, _NAMES, _MODULES, top_names=_TOP_NAMES)
 
 
 ARCHITECTURES = {"nemotron": nemotron, "nemotron_h": nemotron_h, "nemotron_h_moe": nemotron_h}
