@@ -12,7 +12,7 @@ from tiny import random_ids, relative_error
 from transformers import CONFIG_MAPPING
 
 import lowbit_llm
-from lowbit_llm.checkpoints.gguf.architectures import architectures
+from lowbit_llm.checkpoints.gguf.architectures import architectures, model_types
 from lowbit_llm.checkpoints.gguf.config import read_config
 from lowbit_llm.checkpoints.gguf.container import local_file, read_gguf
 from lowbit_llm.devices.operations import decode
@@ -47,6 +47,7 @@ def logits_of(model):
 def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
     path, sample = unpacked(name, tmp_path), SAMPLES[name]
     model, tokenizer = lowbit_llm.AutoModelForCausalLM.from_gguf(path)
+    assert {sample.model_type, model.config.get_text_config().model_type} <= model_types()
     expected = logits_of(source_model(sample))
     assert relative_error(logits_of(lowbit_llm.dequantize(model)), expected) < 1e-4
 

@@ -32,3 +32,4 @@ def afmoe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"arcee": arcee, "afmoe": afmoe}
+MODEL_TYPES = ("arcee", "afmoe")

@@ -39,3 +39,4 @@ def cohere2_moe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"command-r": command_r, "cohere2": cohere2, "cohere2moe": cohere2_moe}
+MODEL_TYPES = ("cohere", "cohere2", "cohere2_moe")

@@ -119,3 +119,11 @@ ARCHITECTURES = {
     "glm-dsa": glm_dsa,
     "mistral4": mistral4,
 }
+MODEL_TYPES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "mistral4",
+)

@@ -10,3 +10,4 @@ def dots1(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"dots1": dots1}
+MODEL_TYPES = ("dots1",)

@@ -29,3 +29,4 @@ def ernie_moe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"ernie4_5": ernie, "ernie4_5-moe": ernie_moe}
+MODEL_TYPES = ("ernie4_5", "ernie4_5_moe")

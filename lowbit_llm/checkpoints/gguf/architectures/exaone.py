@@ -22,3 +22,4 @@ def exaone_moe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"exaone4": exaone4, "exaone-moe": exaone_moe}
+MODEL_TYPES = ("exaone4", "exaone_moe")

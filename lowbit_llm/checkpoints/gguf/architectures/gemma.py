@@ -43,3 +43,4 @@ def gemma3(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"gemma": gemma, "gemma2": gemma2, "gemma3": gemma3}
+MODEL_TYPES = ("gemma", "gemma2", "gemma3_text")

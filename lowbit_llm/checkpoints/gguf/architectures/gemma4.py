@@ -125,3 +125,4 @@ def assistant(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"gemma4": gemma4, "gemma4-assistant": assistant}
+MODEL_TYPES = ("gemma4_text", "gemma4_unified_text")

@@ -29,3 +29,4 @@ def glm4_moe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"chatglm": chatglm, "glm4": glm4, "glm4moe": glm4_moe}
+MODEL_TYPES = ("chatglm", "glm", "glm4", "glm4_moe")

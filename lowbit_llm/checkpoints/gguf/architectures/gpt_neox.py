@@ -64,3 +64,4 @@ def falcon(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"gptneox": gpt_neox, "falcon": falcon}
+MODEL_TYPES = ("gpt_neox", "falcon")

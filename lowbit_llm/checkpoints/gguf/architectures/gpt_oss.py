@@ -20,3 +20,4 @@ def gpt_oss(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"gpt-oss": gpt_oss}
+MODEL_TYPES = ("gpt_oss",)

@@ -100,3 +100,11 @@ ARCHITECTURES = {
     **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), granite),
     "granite_swa": granite_swa,
 }
+MODEL_TYPES = (
+    "granite",
+    "granitemoe",
+    "granitemoeshared",
+    "granitemoehybrid",
+    "granite_swa",
+    "granitemoe_swa",
+)

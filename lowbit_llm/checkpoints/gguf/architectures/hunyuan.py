@@ -21,3 +21,4 @@ ARCHITECTURES = {
     "hunyuan-dense": lambda get: Layout("hunyuan_v1_dense", names=_NAMES),
     "hunyuan-moe": hunyuan_moe,
 }
+MODEL_TYPES = ("hunyuan_v1_dense", "hunyuan_v1_moe")

@@ -26,3 +26,4 @@ def laguna(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"laguna": laguna}
+MODEL_TYPES = ("laguna",)

@@ -96,3 +96,4 @@ def lfm3(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"lfm2": lfm2, "lfm2moe": lfm2_moe, "lfm3": lfm3}
+MODEL_TYPES = ("lfm2", "lfm2_moe", "lfm3")

@@ -30,3 +30,4 @@ def llama4(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"llama4": llama4}
+MODEL_TYPES = ("llama4_text",)

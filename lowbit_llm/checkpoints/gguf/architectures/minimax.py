@@ -12,3 +12,4 @@ def minimax_m2(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"minimax-m2": minimax_m2}
+MODEL_TYPES = ("minimax_m2",)

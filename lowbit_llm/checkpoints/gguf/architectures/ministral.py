@@ -19,3 +19,4 @@ def mistral3(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"mistral3": mistral3}
+MODEL_TYPES = ("ministral3",)

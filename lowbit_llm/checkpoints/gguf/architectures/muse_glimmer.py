@@ -75,3 +75,4 @@ def muse_glimmer(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"muse-glimmer": muse_glimmer}
+MODEL_TYPES = ("muse_glimmer_text",)

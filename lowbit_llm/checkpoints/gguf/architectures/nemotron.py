@@ -80,3 +80,4 @@ def nemotron_h(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"nemotron": nemotron, "nemotron_h": nemotron_h, "nemotron_h_moe": nemotron_h}
+MODEL_TYPES = ("nemotron", "nemotron_h")

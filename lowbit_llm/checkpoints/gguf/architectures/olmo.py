@@ -25,3 +25,4 @@ def olmoe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"olmo": olmo, "olmo2": olmo2, "olmoe": olmoe}
+MODEL_TYPES = ("olmo", "olmo2", "olmo3", "olmoe")

@@ -51,3 +51,4 @@ def phimoe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"phi2": phi2, "phimoe": phimoe, "phi3": phi3}
+MODEL_TYPES = ("phi", "phi3", "phimoe")

@@ -98,3 +98,15 @@ ARCHITECTURES = {
     "qwen35": lambda get: _hybrid(get, "qwen3_5_text", {}),
     "qwen35moe": qwen35_moe,
 }
+MODEL_TYPES = (
+    "qwen2",
+    "qwen2_vl_text",
+    "qwen2_5_vl_text",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_vl_text",
+    "qwen3_vl_moe_text",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)

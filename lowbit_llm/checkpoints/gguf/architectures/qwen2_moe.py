@@ -20,3 +20,4 @@ def qwen2_moe(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"qwen2moe": qwen2_moe}
+MODEL_TYPES = ("qwen2_moe",)

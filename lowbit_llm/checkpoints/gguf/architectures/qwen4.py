@@ -129,3 +129,4 @@ def qwen4(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"qwen4exp": qwen4}
+MODEL_TYPES = ("qwen4_text", "qwen4_moe_text", "qwen4_exp_text")

@@ -25,3 +25,4 @@ def stablelm(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"stablelm": stablelm}
+MODEL_TYPES = ("stablelm",)

@@ -16,3 +16,4 @@ def starcoder2(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"starcoder2": starcoder2}
+MODEL_TYPES = ("starcoder2",)
