@@ -159,6 +159,17 @@ class Origin:
     def processor(self) -> Any:
         return self._load(AutoProcessor, _PROCESSOR_FILES)
 
+    def processor_files(self) -> dict[str, bytes]:
+        """By name. They can be copied even where the processor cannot be built."""
+        folder = self.local_folder() if self._folder is None else None
+        if folder is None:
+            return {
+                name: kept for name, kept in self._kept.items() if PROCESSOR_FILES.fullmatch(name)
+            }
+        for name in (*_PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json"):
+            self.has_any((name,))  # downloads it
+        return {name: (folder / name).read_bytes() for name in files_in(folder, PROCESSOR_FILES)}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
 

@@ -51,7 +51,13 @@ def _save_preprocessors(origin: Origin, folder: Path) -> bool:
         try:
             preprocessor = getattr(origin, kind)
         except (OSError, ValueError, ImportError) as error:
-            failures[kind] = str(error)
+            # Many processors need torchvision, which someone who only converts may not have.
+            lacks_package = isinstance(error, ImportError) or "torchvision" in str(error)
+            files = origin.processor_files() if kind == "processor" and lacks_package else {}
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+            if not files:
+                failures[kind] = str(error)
             continue
         if preprocessor is not None:
             preprocessor.save_pretrained(folder)
