@@ -201,7 +201,7 @@ def test_a_damaged_cache_is_dropped(chat, saved, model, tokenizer, damage):
     [
         lambda data: data.replace(b"brief", b"grief"),
         lambda data: data.replace(b'tokens\\": 6', b'tokens\\": 7'),
-        lambda data: data.replace(b'version\\": 2', b'version\\": 1'),
+        lambda data: data.replace(b'version\\": 3', b'version\\": 1'),
         lambda data: data[:100],
         lambda data: b"",
     ],

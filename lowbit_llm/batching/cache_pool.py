@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 
-from ..generation.drafters import common_length
+from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.loop import read_prompts
 from ..generation.mtp import mtp_layer_of
 from ..generation.mtp_drafter import mtp_cache_of, mtp_cache_size
@@ -80,17 +80,19 @@ class CachePool:
             self._idle, self.idle_bytes = [], 0
         return self._identity != before
 
-    def cache_for(self, tokens: list[int], in_use: Iterable[ChatCache]) -> ChatCache:
+    def cache_for(
+        self, tokens: list[int], in_use: Iterable[ChatCache], images: PromptImages = NO_IMAGES
+    ) -> ChatCache:
         """A cache with the longest prefix of `tokens` that any other can go back to."""
 
         def usefulness(other: ChatCache) -> tuple[int, int]:
-            matched = common_length(other.token_ids, tokens[:-1])
+            matched = other.matching_length(tokens, images)
             return other.state.reachable(matched), matched
 
         best = max([*in_use, *self._idle], key=usefulness, default=None)
         if any(cache is best for cache in self._idle):
             self._idle.sort(key=lambda cache: cache is best)
-        return cache_for_prompt(self._model, tokens, best, self._identity)
+        return cache_for_prompt(self._model, tokens, best, self._identity, images=images)
 
     def keep(self, cache: ChatCache) -> None:
         held = cache.token_ids

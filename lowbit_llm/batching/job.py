@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.runtime import LanguageModel
 from ..generation.speculation import SpeculationStats
+from ..models.vision_wrappers import vision_wrapper_of
 from ..replies.options import Decoding, WindowFullError, prepare_decoding
 from ..replies.text_stream import TextStream
 from ..replies.token_stream import PrefillProgress
@@ -54,7 +56,9 @@ def check_prompt(model: LanguageModel, prompt: list[int], limit: int) -> None:
             "Shorten it."
         )
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+    wrapper = vision_wrapper_of(model)
+    looked_up = set(prompt).difference(wrapper.replaced_ids(model.config) if wrapper else ())
+    if not all(0 <= token < vocabulary for token in looked_up):
         raise ValueError(
             f"Token ids must be from 0 to {vocabulary - 1}. Use the model's tokenizer."
         )
@@ -86,9 +90,10 @@ class Job:
         listener: Listener,
         decode: Callable[[list[int]], str],
         held_back: Sequence[str] = (),
+        images: PromptImages = NO_IMAGES,
     ) -> None:
         self.tokens, self.decoding, self.listener = list(prompt), decoding, listener
-        self.completion = Completion(len(prompt))
+        self.images, self.completion = images, Completion(len(prompt))
         self.error: Exception | None = None
         self.is_cancelled = False  # any thread may set it
         generator = torch.Generator().manual_seed(seed)

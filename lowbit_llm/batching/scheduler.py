@@ -176,7 +176,9 @@ class Scheduler:
         return own + self._bytes_in_use(PAGE_TOKENS, with_snapshots=False) <= self.pool.budget
 
     def _start(self, job: Job) -> None:
-        cache = self.pool.cache_for(job.tokens, (stream.cache for stream in self._running))
+        cache = self.pool.cache_for(
+            job.tokens, (stream.cache for stream in self._running), job.images
+        )
         stream = start_stream(self._model, self._runner, job.tokens, cache, job.decoding)
         self._running[stream], completion = job, job.completion
         if stream.speculator is not None:

@@ -10,8 +10,8 @@ from ..replies.options import split_options, token_limit, with_defaults
 from ..replies.prefix_cache import ChatCache
 from ..replies.text_stream import shared_length
 from ..replies.token_stream import PrefillProgress
-from .dialect import dialect_of
-from .history import Message, new_message, to_messages, with_plain_text
+from .history import Content, Message, image_parts, new_message, to_messages, with_plain_text
+from .image_dialect import dialect_with_images
 from .notebook import NotebookView, ShownText, Stopped, in_notebook
 from .storage import load_chat, save_chat
 from .turn import Reply, Turn, TurnStats
@@ -32,7 +32,7 @@ class Chat:
 
     Args:
         model: A decoder-only transformers model.
-        tokenizer: Its tokenizer.
+        tokenizer: Its tokenizer or, for images, its processor.
         system: A system message.
         history: Earlier (question, reply) pairs or messages.
         when_full: "error", or "drop" to forget the oldest turns but keep the system message.
@@ -59,20 +59,23 @@ class Chat:
         if system is not None:
             self.history.insert(0, new_message(system, "system"))
         self.stats: list[TurnStats] = []
-        self._model, self._dialect = model, dialect_of(model, tokenizer)
+        self._model, self._dialect = model, dialect_with_images(model, tokenizer)
         self._when_full, self._options = when_full, options
         self._cache: ChatCache | None = None
         self._running: Turn | None = None
 
-    def send(self, text: str, *, role: str = "user", **options: Any) -> str:
+    def send(self, text: Content, *, role: str = "user", **options: Any) -> str:
         """Returns the reply; in Jupyter it also shows it as it grows.
+
+        `text` may be a list of parts, such as {"type": "image", "path": "cat.png"} and
+        {"type": "text", "text": "What is this?"}.
 
         Takes the options of `stream`. After an interrupt, the history has as much of the reply as
         there was, and without any it does not have the question either.
         """
         return self._collect([*to_messages(self.history), new_message(text, role)], options)
 
-    def stream(self, text: str, *, role: str = "user", **options: Any) -> Iterator[str]:
+    def stream(self, text: Content, *, role: str = "user", **options: Any) -> Iterator[str]:
         """Yields the reply piece by piece.
 
         `options` override the chat's own for this turn. `on_progress` is called with the prompt's
@@ -93,17 +96,19 @@ class Chat:
             raise ValueError("There is no reply to regenerate. Send a message first.")
         return self._collect(messages, options)
 
-    def undo(self) -> str:
-        """Removes the last question and all after it. Returns that question."""
+    def undo(self) -> Content:
+        """Removes the last question and all after it. Returns it, as parts if it has images."""
         messages = to_messages(self.history)
         starts = _turn_starts(messages)
         if not starts:
             raise ValueError("There is no turn to undo.")
         self.history, self._running = messages[: starts[-1]], None
-        return str(with_plain_text(messages[starts[-1]])["content"])
+        question = messages[starts[-1]]
+        has_images = any(image_parts([question]))
+        return question["content"] if has_images else str(with_plain_text(question)["content"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes history, options and cache to one file, atomically."""
+        """Writes history, images, options and cache to one file, atomically."""
         history = to_messages(self.history)
         # A draft model changes no reply, so the chat is whole without it.
         options = {key: value for key, value in self._options.items() if key != "assistant_model"}
@@ -169,6 +174,7 @@ class Chat:
             for listener in filter(None, listeners):
                 listener(progress)
 
+        self._dialect.read_images(messages)
         if self._when_full == "drop":
             messages = self._without_oldest_turns(messages, options)
         turn = Turn(

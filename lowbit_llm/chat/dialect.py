@@ -7,8 +7,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.runtime import LanguageModel
-from .history import Message, is_empty, require_text
+from ..replies.fingerprint import Fingerprint
+from .history import TEXT_ONLY, Message, is_empty, require_known_parts
 from .template import Template
 
 # Every format shows the first two, and most have no need to link a result to its call.
@@ -53,6 +55,7 @@ class Dialect:
     # Strings that `read_reply` rewrites, so that a stream must not show a part of one.
     held_back: tuple[str, ...] = ()
     default_options: dict[str, Any] = {}
+    why_no_images: str | None = TEXT_ONLY
 
     def __init__(self, tokenizer: Any) -> None:
         if not callable(getattr(tokenizer, "decode", None)):
@@ -60,9 +63,18 @@ class Dialect:
         self.tokenizer = tokenizer
         self._end_of_turn: dict[str | None, int | None] = {}  # by the template that was passed
 
+    def read_images(self, messages: list[Message]) -> None:
+        """Puts pictures in place of paths and URLs. It comes before `prompt_ids`."""
+
+    def encode_images(
+        self, messages: list[Message], prompt: list[int], identity: Fingerprint
+    ) -> tuple[PromptImages, int]:
+        """The images in the messages' `prompt`, and how many of them the model had not seen."""
+        return NO_IMAGES, 0
+
     def prompt_ids(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         """`arguments` are the options that are not for `generate`."""
-        require_text(messages)
+        require_known_parts(messages, self.why_no_images)
         messages = self._in_own_form(messages, arguments)
         ids = self._encode(messages, arguments)
         for role, key in _dropped_fields(messages, lambda each: self._prompt(each, arguments)):
@@ -92,15 +104,18 @@ class Dialect:
                     f"{min(unused)} is neither a generation option nor used by this model's chat "
                     "template."
                 )
-            encoded = self.tokenizer.apply_chat_template(
-                messages,
-                add_generation_prompt=True,
-                return_dict=True,
-                tokenizer_kwargs={"verbose": False},  # the length is checked against the window
-                **arguments,
-            )
+            return self._tokenize(messages, arguments)
         except TemplateError as error:
             raise ValueError(f"The model's chat template refused this history: {error}") from None
+
+    def _tokenize(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+        encoded = self.tokenizer.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            return_dict=True,
+            tokenizer_kwargs={"verbose": False},  # the length is checked against the window
+            **arguments,
+        )
         return list(encoded["input_ids"])
 
     def text_stop_ids(self) -> list[int]:

@@ -4,6 +4,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from tqdm.auto import tqdm
 
 from ..batching.job import Completion, Job, Listener, check_prompt, decode_continuation, plan_reply
 from ..batching.scheduler import Scheduler
+from ..generation.images import NO_IMAGES
 from ..kernels.chunks import CHUNK_TOKENS
 from ..quantize.config import size_in_bytes
+from ..replies.fingerprint import fingerprint
 from ..replies.options import split_options, token_limit
-from .dialect import dialect_of
-from .history import Message, to_messages
+from .history import Message, image_parts, to_messages
+from .image_dialect import dialect_with_images
 
 Prompt = str | list[Message]
 
@@ -72,7 +75,7 @@ def generate_many(
 
     Args:
         model: A decoder-only model that this package loaded.
-        tokenizer: Its tokenizer.
+        tokenizer: Its tokenizer or, for chats with images, its processor.
         prompts: Texts to continue, and chats (lists of messages) to answer. All are checked first.
         seed: For sampling: one number that every prompt starts from, or one for each.
         max_streams: The most replies that grow at a time.
@@ -93,7 +96,8 @@ def generate_many(
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list. Pass [prompt] for a single one.")
     prompts = list(prompts)
-    seeds, dialect = _seeds(seed, len(prompts)), dialect_of(model, tokenizer)
+    seeds, dialect = _seeds(seed, len(prompts)), dialect_with_images(model, tokenizer)
+    tokenizer, identity = dialect.tokenizer, cache(lambda: fingerprint(model))
     for_generate, for_template = split_options(options)
     if for_template and all(isinstance(prompt, str) for prompt in prompts):
         raise TypeError(f"{min(for_template)} is not a generation option.")
@@ -102,12 +106,16 @@ def generate_many(
     collector, continuation = _Collector(), decode_continuation(tokenizer)
     limit = min(scheduler.token_limit, token_limit(model, for_generate))
 
+    def messages_of(index: int) -> list[Message]:
+        dialect.read_images(messages := to_messages(prompts[index]))
+        return messages
+
     def checked_ids(index: int) -> "array[int]":
         with _naming_prompt(index):
             if isinstance(prompt := prompts[index], str):
                 ids = tokenizer.encode(prompt, verbose=False)
             else:
-                ids = dialect.prompt_ids(to_messages(prompt), for_template)
+                ids = dialect.prompt_ids(messages_of(index), for_template)
             check_prompt(model, ids, limit)
         return array("i", ids)
 
@@ -116,9 +124,12 @@ def generate_many(
         own = for_generate if is_text else dialect.default_options | for_generate
         stop_ids = dialect.text_stop_ids() if is_text else dialect.stop_ids(for_template)
         with _naming_prompt(index):
-            decoding = plan_reply(model, ids, own, stop_ids, limit)
+            decoding, images = plan_reply(model, ids, own, stop_ids, limit), NO_IMAGES
+            # They are read a second time, since all prompts' images need not fit in memory.
+            if not is_text and any(image_parts(to_messages(prompts[index]))):
+                images, _ = dialect.encode_images(messages_of(index), ids, identity())
         decode = continuation if is_text else dialect.plain_text
-        return Job(ids, decoding, seeds[index], collector, decode, dialect.held_back)
+        return Job(ids, decoding, seeds[index], collector, decode, dialect.held_back, images)
 
     encoded = list(map(checked_ids, range(len(prompts))))
     # Prompts that begin alike then follow each other, and find their prefix cached.

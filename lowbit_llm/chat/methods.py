@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from .dialect import dialect_of
-from .history import is_pairs, new_message, to_messages
+from .history import Content, is_pairs, new_message, to_messages
+from .image_dialect import dialect_with_images
 from .turn import Turn
 
 
 def stream_turn(
     model: Any,
     tokenizer: Any,
-    query: str,
+    query: Content,
     history: Any,
     options: dict[str, Any],
     *,
@@ -24,11 +24,14 @@ def stream_turn(
     """Yields (response, history), and the cache too if asked. History keeps its given shape."""
     messages = [*to_messages(history), new_message(query, role)]
     on_progress = options.pop("on_progress", None)
-    turn = Turn(model, dialect_of(model, tokenizer), messages, cache, options, on_progress)
+    dialect = dialect_with_images(model, tokenizer)
+    dialect.read_images(messages)
+    turn = Turn(model, dialect, messages, cache, options, on_progress)
     as_pairs = is_pairs(history) and role == "user" and not as_messages
-    pairs = [tuple(pair) for pair in history or ()] if as_pairs else []
+    *earlier, question = (message.get("content") for message in messages)
+    pairs = list(zip(earlier[::2], earlier[1::2], strict=True)) if as_pairs else []
     for response, added in turn:
-        updated = [*pairs, (query, response)] if as_pairs else messages + added
+        updated = [*pairs, (question, response)] if as_pairs else messages + added
         yield (response, updated, turn.cache) if with_cache else (response, updated)
 
 
@@ -38,7 +41,13 @@ def last_of(stream: Iterator[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 class ChatMethods:
     def chat(
-        self, tokenizer: Any, query: str, history: Any = None, *, role: str = "user", **kwargs: Any
+        self,
+        tokenizer: Any,
+        query: Content,
+        history: Any = None,
+        *,
+        role: str = "user",
+        **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Returns (response, history). Takes the arguments of `stream_chat`, without a cache."""
         return last_of(stream_turn(self, tokenizer, query, history, kwargs, role=role))
@@ -46,7 +55,7 @@ class ChatMethods:
     def stream_chat(
         self,
         tokenizer: Any,
-        query: str,
+        query: Content,
         history: Any = None,
         past_key_values: Any = None,
         *,
@@ -57,8 +66,8 @@ class ChatMethods:
         """Yields (response so far, history), and with `return_past_key_values` the cache too.
 
         Args:
-            tokenizer: The model's tokenizer.
-            query: The new message.
+            tokenizer: The model's tokenizer or, for images, its processor.
+            query: The new message: a text, or a list of text and image parts.
             history: (question, reply) pairs, or messages. It is returned in the same shape, as a
                 new list; an empty one becomes pairs.
             past_key_values: Any cache from an earlier turn with this model. It only saves time.

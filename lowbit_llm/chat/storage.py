@@ -1,18 +1,20 @@
 """A chat on disk: one safetensors file. docs/formats.md describes it."""
 
 import copy
+import io
 import json
 import os
 import re
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from ..generation.images import EncodedImage, PlacedImage, PromptImages
 from ..generation.runtime import LanguageModel
 from ..nn.batch_view import BatchView
 from ..nn.cache import PagedLayer, PagedOnFirstUse
@@ -20,10 +22,13 @@ from ..nn.stock_state import StockState, holds_nothing
 from ..replies.fingerprint import Fingerprint, checksums, digest, fingerprint
 from ..replies.prefix_cache import ChatCache, check_same_model
 from ..state.stored import Tensors, restore_state, store_state
-from .history import to_messages
+from .history import Message, image_parts, image_sources, to_messages
+from .image_store import image_store_of
+from .pictures import label_of, read_picture, read_pictures
 
-VERSION = 2
+VERSION = 3
 _KEY = "lowbit_llm.chat"
+_PICTURE = "image."  # followed by a digest, it is the name of a PNG file's tensor
 _STATE = ("history", "options", "when_full")
 _LONGEST_HEADER = 100_000_000  # safetensors' limit
 _DAMAGE = SafetensorError, AttributeError, KeyError, TypeError, ValueError, RecursionError
@@ -34,10 +39,24 @@ def _record_checksum(record: dict[str, Any]) -> str:
 
 
 def _cache_checksum(layout: dict[str, Any], tensors: Tensors) -> str:
-    """Covers the layout, and the name, type, shape and bytes of every tensor in the file."""
-    names = sorted(tensors)
+    """Covers the layout, and the name, type, shape and bytes of every tensor but the pictures."""
+    names = sorted(name for name in tensors if not name.startswith(_PICTURE))
     kinds = [(name, tensors[name].dtype, tuple(tensors[name].shape)) for name in names]
     return digest([layout, kinds, checksums(tensors[name].cpu() for name in names)])
+
+
+def _take_pictures(history: list[Message]) -> Tensors:
+    """Leaves each picture's digest in its place."""
+    read_pictures(history)
+    tensors: Tensors = {}
+    for _, part in image_parts(history):
+        picture, part["image"] = part["image"], label_of(part["image"]).digest
+        if _PICTURE + part["image"] not in tensors:
+            picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+            # The widest type comes first in the file, where a cut in the cache does not reach it.
+            padded = bytearray(file.getvalue() + bytes(-file.tell() % 8))
+            tensors[_PICTURE + part["image"]] = torch.frombuffer(padded, dtype=torch.int64)
+    return tensors
 
 
 def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
@@ -53,7 +72,12 @@ def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
         elif not holds_nothing(layer):
             tensors[f"{index}.keys"] = layer.keys[:, :, :tokens].contiguous()
             tensors[f"{index}.values"] = layer.values[:, :, :tokens].contiguous()
-    return {"states": states, "past_rope_boundary": cache.state.is_past_rope_boundary}, tensors
+    layout = {"states": states, "past_rope_boundary": cache.state.is_past_rope_boundary}
+    images = []
+    for places, image in cache.images.placed:
+        images.append({"places": places, "key": image.key, "text": image.text, "grid": image.grid})
+        tensors[f"features.{image.key}"] = image.rows
+    return layout | {"images": images}, tensors
 
 
 def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) -> ChatCache:
@@ -68,22 +92,30 @@ def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) 
         elif not isinstance(layer, BatchView) and not holds_nothing(layer):
             layer.update(tensors[f"{index}.keys"], tensors[f"{index}.values"])
     cache.state.tokens, cache.state.is_past_rope_boundary = tokens, layout["past_rope_boundary"]
+    placed, encoded = [], dict[str, EncodedImage]()
+    for each in layout.get("images", ()):
+        image = EncodedImage(
+            tensors[f"features.{each['key']}"], each["key"], each["text"], each["grid"]
+        )
+        placed.append(PlacedImage(each["places"], encoded.setdefault(image.key, image)))
+    cache.images = PromptImages(placed)
     return cache
 
 
 def save_chat(
     path: Path, state: dict[str, Any], model: LanguageModel, cache: ChatCache | None
 ) -> None:
-    identity = fingerprint(model)
+    """`state` must have a copy of the history, which is changed."""
+    identity, tensors = fingerprint(model), _take_pictures(state["history"])
     record = {"version": VERSION, **state, "fingerprint": identity._asdict(), "cache": None}
-    tensors: Tensors = {}
     if (
         cache is not None
         and cache.fingerprint == identity
         and cache.token_ids
         and not (isinstance(cache.state, StockState) and cache.state.is_recurrent)
     ):
-        layout, tensors = _stored_cache(cache)
+        layout, cached = _stored_cache(cache)
+        tensors |= cached
         record["cache"] = {"layout": layout, "checksum": _cache_checksum(layout, tensors)}
     try:
         metadata = {_KEY: json.dumps(record | {"checksum": _record_checksum(record)})}
@@ -107,15 +139,40 @@ def save_chat(
         ) from error
 
 
-def _read_record(path: Path) -> dict[str, Any]:
-    """safetensors refuses a file that is damaged anywhere, so the record is found without it."""
-    with path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
-        header = file.read(length).decode(errors="replace")
-    key = re.search(rf'"{re.escape(_KEY)}"\s*:\s*', header)
+def _header_entry(header: str, name: str) -> Any:
+    key = re.search(rf'"{re.escape(name)}"\s*:\s*', header)
     if key is None:
-        raise ValueError("it has no record of a chat")
-    record: dict[str, Any] = json.loads(json.JSONDecoder().raw_decode(header, key.end())[0])
+        raise ValueError(f"it has no {name!r:.100}")
+    return json.JSONDecoder().raw_decode(header, key.end())[0]
+
+
+def _put_pictures(history: list[Message], header: str, file: BinaryIO) -> None:
+    """The inverse of `_take_pictures`. `file` stands at the end of the header."""
+    first, size, pictures = file.tell(), os.fstat(file.fileno()).st_size, dict[str, Any]()
+    for _, part in image_parts(history):
+        if (name := part["image"]) not in pictures:
+            start, end = _header_entry(header, _PICTURE + name)["data_offsets"]
+            if not 0 <= start < end <= size - first:
+                raise ValueError("an image is cut off")
+            file.seek(first + start)
+            pictures[name] = read_picture(file.read(end - start), ["PNG"])
+            if label_of(pictures[name]).digest != name:
+                raise ValueError("an image does not match its checksum")
+        part["image"] = pictures[name]
+
+
+def _disarm_images(history: list[Message], path: Path) -> None:
+    """Before version 3 a history could name a file or URL, which the next turn would now open."""
+    for index, part in image_parts(history):
+        part["unsaved"] = {key: part.pop(key) for key in image_sources(part)}
+        warnings.warn(f"{path} lacks the image of history[{index}]. Put it in again.", stacklevel=2)
+
+
+def _read_record(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """safetensors refuses a file that is damaged anywhere, so the history is read without it."""
+    length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+    header = file.read(length).decode(errors="replace")
+    record: dict[str, Any] = json.loads(_header_entry(header, _KEY))
     if type(record["version"]) is not int or record["version"] < 1:
         raise ValueError("it has no version")
     if record["version"] > VERSION:
@@ -126,16 +183,27 @@ def _read_record(path: Path) -> dict[str, Any]:
     if not isinstance(record["options"], dict) or record["when_full"] not in ("error", "drop"):
         raise ValueError("its settings are malformed")
     record["history"] = to_messages(record["history"])
+    if record["version"] < 3:
+        _disarm_images(record["history"], path)
+    else:
+        _put_pictures(record["history"], header, file)
     record["fingerprint"] = Fingerprint(**record["fingerprint"])
     return record
 
 
-def _read_cache(path: Path, stored: dict[str, Any], empty: ChatCache) -> ChatCache:
+def _read_cache(
+    path: Path, stored: dict[str, Any], model: LanguageModel, identity: Fingerprint
+) -> ChatCache:
     # Read and not mapped, so that nothing that happens to the file later can reach the chat.
     tensors = load_file(path, backend="pread")
     if stored["checksum"] != _cache_checksum(stored["layout"], tensors):
         raise ValueError("it does not match its checksum")
-    return _restored_cache(empty, stored["layout"], tensors)
+    cache = _restored_cache(ChatCache(model, identity), stored["layout"], tensors)
+    store = image_store_of(model)
+    store.follow_model(identity)
+    for _, image in cache.images.placed:
+        store.keep(image)
+    return cache
 
 
 def load_chat(
@@ -145,7 +213,8 @@ def load_chat(
     if not path.is_file():
         raise FileNotFoundError(f"There is no saved chat at {path}.")
     try:
-        record = _read_record(path)
+        with path.open("rb") as file:
+            record = _read_record(path, file)
     except _DAMAGE as error:
         raise ValueError(
             f"{path} is damaged or is not a saved chat ({error!r}). Load another copy of it."
@@ -165,7 +234,7 @@ def load_chat(
         return state, ChatCache(model, saved)  # so that the next turn says why it reuses nothing
     try:
         stored = record["cache"]
-        return state, None if stored is None else _read_cache(path, stored, ChatCache(model, saved))
+        return state, None if stored is None else _read_cache(path, stored, model, saved)
     except _DAMAGE as error:
         warnings.warn(
             f"The cache in {path} is damaged ({error!r}) and was dropped. The history is whole, "

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import jinja2.meta
 
-from .history import Message, text_parts, with_parts, with_plain_text
+from .history import Message, image_parts, text_parts, with_parts, with_plain_text
 
 _MARK = "Probe7text"
 _QUESTION = "Hello"
@@ -62,7 +62,7 @@ class Template:
             return [with_parts(message) for message in messages]
         if all(not isinstance(message.get("content"), list) for message in messages):
             return messages
-        if self._after_mark(text_parts("", _MARK)) is not None:
+        if any(image_parts(messages)) or self._after_mark(text_parts("", _MARK)) is not None:
             return messages
         return [with_plain_text(message) for message in messages]
 

@@ -10,6 +10,7 @@ import torch
 from ..generation.runner import UncachedRunner, runner_for
 from ..generation.runtime import LanguageModel
 from ..generation.speculation import SpeculationStats
+from ..replies.fingerprint import fingerprint
 from ..replies.options import prepare_decoding, split_options
 from ..replies.prefix_cache import cache_for_prompt
 from ..replies.text_stream import TextStream
@@ -29,17 +30,20 @@ class TurnStats:
     # "stop", "length", or "interrupted" for as long as the reply is unfinished.
     finish_reason: str = "interrupted"
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    encoded_images: int = 0  # those that went through the vision tower for this turn
 
     @property
     def tokens_per_second(self) -> float:
         return (self.new_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
     def __str__(self) -> str:
-        per_pass = self.speculation.acceptance_length
+        per_pass, images = self.speculation.acceptance_length, self.encoded_images
         return (
             f"{self.prompt_tokens} prompt tokens ({self.reused_tokens} reused"
             + (f": {self.reuse_note}" if self.reuse_note else "")
-            + f"), first token in {self.first_token_seconds:.2f} s, "
+            + "), "
+            + (f"{images} image{'s' * (images > 1)} encoded, " if images else "")
+            + f"first token in {self.first_token_seconds:.2f} s, "
             f"{self.new_tokens} new at {self.tokens_per_second:.1f}/s"
             + (f" and {per_pass:.2f} per pass" if per_pass > 1 else "")
             + ("" if self.finish_reason == "stop" else f", cut short ({self.finish_reason})")
@@ -77,9 +81,12 @@ class Turn:
         self.decoding = prepare_decoding(model, ids, for_generate, dialect.stop_ids(for_template))
         usable = self.decoding.config.use_cache and self.decoding.is_token_by_token
         old_cache = old_cache if usable else None
-        self.cache = cache_for_prompt(model, self._prompt, old_cache, is_own=owns_cache)
+        identity = fingerprint(model)
+        images, encoded = dialect.encode_images(messages, self._prompt, identity)
+        self.cache = cache_for_prompt(model, self._prompt, old_cache, identity, owns_cache, images)
         self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
-        runner = runner_for(model, self.cache) if usable else UncachedRunner(model)
+        self.stats.encoded_images = encoded
+        runner = runner_for(model, self.cache, bool(images)) if usable else UncachedRunner(model)
         self._stream = start_stream(model, runner, list(self._prompt), self.cache, self.decoding)
         if self._stream.speculator is not None:
             self.stats.speculation = self._stream.speculator.stats
@@ -91,7 +98,9 @@ class Turn:
         # Beam search knows its first token only when it knows its last.
         report, total = self._on_progress or (lambda _: None), len(self._prompt)
         report(PrefillProgress(total, 0, 0))
-        ids = self._model.generate(torch.tensor([self._prompt]), **self.decoding.generate_options)
+        options = self.decoding.generate_options
+        options = options | self.cache.images.forward_inputs(self._model, range(total))
+        ids = self._model.generate(torch.tensor([self._prompt]), **options)
         report(PrefillProgress(total, 0, total))
         return iter(ids[0, total:].tolist())
 

@@ -13,6 +13,7 @@ from ..checkpoints.foreign import stored_quantization
 from ..formats import FORMATS
 from ..generation.runtime import origin_of
 from ..loading import auto
+from ..models.vision_wrappers import vision_wrapper_of
 from .terminal import note
 
 
@@ -194,3 +195,17 @@ def load_generator(arguments: argparse.Namespace) -> tuple[Any, Any]:
     if tokenizer is None:
         raise ValueError(f"{arguments.model} has no tokenizer files. Save the tokenizer there.")
     return model, tokenizer
+
+
+def processor_of(model: Any) -> Any:
+    """For images. A ValueError says why there is none."""
+    origin = origin_of(model)
+    if vision_wrapper_of(model) is None:
+        raise ValueError(f"a chat with {origin.name} takes only text. Use a vision model")
+    try:
+        processor = origin.processor
+    except (OSError, ValueError, ImportError) as error:
+        raise ValueError(f"the model's processor did not load: {str(error).strip()}") from None
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"{origin.name} has no processor files. Save the processor there")
+    return processor

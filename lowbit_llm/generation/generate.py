@@ -20,6 +20,7 @@ from ..nn.cache_argument import CACHE_ARGUMENT, with_new_name
 from ..nn.stock_state import StockState, state_of
 from ..private_names import dropped_mask_length, overrides_generation
 from .caches import keep_whole_past, use_pages
+from .images import NO_IMAGES, PromptImages, take_images
 from .loop import Chooser, decode, read_prompts
 from .rope import rope_boundary
 from .runner import Runner, runner_for
@@ -49,7 +50,12 @@ _call: ContextVar[_Call] = ContextVar("call")
 
 
 def _streams(
-    runner: Runner, cache: Any, ids: torch.Tensor, mask: Any, positions: Any
+    runner: Runner,
+    cache: Any,
+    ids: torch.Tensor,
+    mask: Any,
+    positions: Any,
+    images: list[PromptImages],
 ) -> list[Stream] | None:
     """One for each row of the new ids, unless the mask or positions need the model's forward."""
     past, batch = int(cache.get_seq_length()), batch_of(cache) if runner.is_fused else None
@@ -67,9 +73,11 @@ def _streams(
     if positions is not None and ((positions[..., -ids.shape[1] :] != counted) & real).any():
         return None
     streams = []
-    for state, length, row, is_real in zip(states, lengths, ids, real, strict=True):
+    for state, length, row, is_real, own in zip(states, lengths, ids, real, images, strict=True):
         state.tokens += [_UNKNOWN_TOKEN] * (length - len(state.tokens))
-        streams.append(Stream(runner, cache, state, state.tokens + row[is_real].tolist()))
+        streams.append(
+            Stream(runner, cache, state, state.tokens + row[is_real].tolist(), images=own)
+        )
     return streams
 
 
@@ -103,6 +111,9 @@ def _lean_loop(
     given = {name: value for name, value in options.items() if value is not None}
     streamer, assistant = given.pop("streamer", None), given.pop("assistant_model", None)
     given.pop("inputs_tensor", None), given.pop("tokenizer", None)
+    cache: Any = given.get(CACHE_ARGUMENT)
+    past = 0 if cache is None else int(cache.get_seq_length())
+    images = [NO_IMAGES] * len(input_ids) if past else take_images(model, input_ids, given)
     if not given.get("mm_encoder_outputs"):
         given.pop("mm_encoder_outputs", None)
     for name in _TOKEN_TYPES:
@@ -110,11 +121,9 @@ def _lean_loop(
             del given[name]
     call = _call.get(_Call())
     speculation = Speculation.requested(config, call.lookahead, assistant)
-    cache: Any = given.get(CACHE_ARGUMENT)
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     # A passed cache is followed either by the whole text or, with a longer mask, by the rest.
     mask_length = dropped_mask_length(config) if mask is None else mask.shape[-1]
-    past = 0 if cache is None else int(cache.get_seq_length())
     new_ids = input_ids[:, past:] if mask_length == input_ids.shape[1] else input_ids
     is_plain = (
         not given.pop("synced_gpus", False)
@@ -133,14 +142,14 @@ def _lean_loop(
     if not is_plain:
         return None
 
-    runner = runner_for(model, cache)
+    runner = runner_for(model, cache, any(images))
     is_one_text = len(input_ids) == 1 and past + new_ids.shape[1] == input_ids.shape[1]
     # Without the ops, this loop is better than transformers' only if it is to draft.
     if not runner.is_fused and not (
         speculation.is_explicit and is_one_text and not StockState(cache.layers).is_recurrent
     ):
         return None
-    if (streams := _streams(runner, cache, new_ids, mask, positions)) is None:
+    if (streams := _streams(runner, cache, new_ids, mask, positions, images)) is None:
         return None
     lone, speculator = streams[0], None
     if is_one_text:
@@ -148,7 +157,7 @@ def _lean_loop(
         if len(text) == len(lone.tokens):
             longest = config.max_length - (input_ids.shape[1] - len(text))
             speculator = speculation.start(model, cache, longest, runner.is_fused)
-            streams = [Stream(runner, cache, lone.state, text, speculator)]
+            streams = [Stream(runner, cache, lone.state, text, speculator, images=lone.images)]
         call.has_speculated = speculator is not None
     if not (call.keeps_cache or config.return_dict_in_generate) and (batch := batch_of(cache)):
         for row in batch.rows:

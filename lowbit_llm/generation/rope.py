@@ -8,6 +8,8 @@ from ..models.decoder import FusedDecoder
 from ..ops.native import RotaryTables
 
 _POSITIONS_AHEAD = 64
+# A tensor is [3, tokens], for M-RoPE.
+Positions = range | torch.Tensor
 
 
 def rope_boundary(config: Any) -> tuple[float, bool]:
@@ -30,17 +32,21 @@ class RotarySource:
         self._is_static = rope_boundary(decoder.config)[0] == float("inf")
         self._ahead: tuple[range, RotaryTables] | None = None
 
-    def _tables(self, positions: list[int]) -> RotaryTables:
-        tables = self._decoder.rotary_tables(torch.tensor([positions]))
+    def _tables(self, runs: list[Positions]) -> RotaryTables:
+        if all(isinstance(run, range) for run in runs):
+            positions = torch.tensor([[each for run in runs for each in run]])
+        else:
+            positions = torch.cat([torch.as_tensor(run).expand(3, -1) for run in runs], 1)[:, None]
+        tables = self._decoder.rotary_tables(positions)
         return RotaryTables([(cos[0], sin[0]) for cos, sin in tables])
 
-    def tables_for(self, runs: list[range], text_length: int) -> tuple[RotaryTables, int]:
+    def tables_for(self, runs: list[Positions], text_length: int) -> tuple[RotaryTables, int]:
         """Tables with the runs' positions one after the other, and the row at which they start."""
-        if len(runs) > 1 or not self._is_static:
+        run = runs[0]
+        if len(runs) > 1 or not self._is_static or not isinstance(run, range):
             # A chunk must be turned as it would be in one call for the whole text.
-            return self._tables([*(each for run in runs for each in run), text_length - 1]), 0
-        [run] = runs
+            return self._tables([*runs, range(text_length - 1, text_length)]), 0
         if self._ahead is None or run[0] not in self._ahead[0] or run[-1] not in self._ahead[0]:
             positions = range(run.start, run.stop + _POSITIONS_AHEAD)
-            self._ahead = positions, self._tables(list(positions))
+            self._ahead = positions, self._tables([positions])
         return self._ahead[1], run.start - self._ahead[0].start

@@ -17,6 +17,7 @@ from ..nn.stock_state import StockState
 from ..ops.native import Span
 from ..state.program_state import Advance, ProgramState
 from ..state.sequence import SequenceState
+from .images import NO_IMAGES, PromptImages
 from .rope import RotarySource, rope_boundary
 from .runtime import LanguageModel
 
@@ -30,6 +31,7 @@ class Piece(NamedTuple):
     keep: int  # the last tokens that need logits
     tentative: int  # the last tokens that a rewind must be able to take back
     text_length: int  # with the tokens that are still to come in this prompt
+    images: PromptImages = NO_IMAGES  # of its whole text
 
 
 class Output(NamedTuple):
@@ -82,7 +84,9 @@ class ProgramRunner:
             self._model = TextModel(self._model.decoder, self._model.head, self._model.soft_cap)
         model, spans, runs, ids = self._model, list[Span](), list[range](), list[int]()
         want_hidden = any(hidden_rows)
-        for (_, state, tokens, keep, tentative, _), wanted in zip_longest(pieces, hidden_rows):
+        if any(piece.images for piece in pieces):
+            raise ValueError("Images need model.generate or a Chat.")
+        for (_, state, tokens, keep, tentative, *_), wanted in zip_longest(pieces, hidden_rows):
             assert isinstance(state, ProgramState)
             state.free_behind_windows()
             count = len(tokens)
@@ -133,20 +137,20 @@ class ForwardRunner:
     def can_take_back(self, state: SequenceState) -> bool:
         return not state.is_recurrent
 
-    def _forward(self, tokens: list[int], keep: int, **options: Any) -> Any:
-        options |= {"logits_to_keep": max(1, keep)} if self._trims_logits else {}
+    def _forward(self, piece: Piece, start: int, tokens: list[int], **options: Any) -> Any:
+        options |= {"logits_to_keep": max(1, piece.keep)} if self._trims_logits else {}
+        options |= piece.images.forward_inputs(self._model, range(start, start + len(tokens)))
         return self._model(input_ids=torch.tensor([tokens], device=self._model.device), **options)
 
     def _feed(self, piece: Piece, **options: Any) -> Any:
-        cache, state, tokens, keep = piece[:4]
+        cache, state, tokens = piece[:3]
         # Some recurrent layers continue from their state only when given a single token.
         parts = [[each] for each in tokens] if state.is_recurrent and state.tokens else [tokens]
         if isinstance(state, StockState):
             state.is_mid_step = True
-        for part in parts:
-            output = self._forward(
-                part, keep, use_cache=True, **options, **{self._cache_argument: cache}
-            )
+        options |= {"use_cache": True, self._cache_argument: cache}
+        for start, part in enumerate(parts, len(state.tokens)):
+            output = self._forward(piece, start, part, **options)
         if not state.is_recurrent and not cache.get_seq_length():
             raise ValueError(
                 f"This {type(self._model).__name__} did not fill the cache that it was given. Call "
@@ -176,12 +180,12 @@ class UncachedRunner(ForwardRunner):
         return False
 
     def _feed(self, piece: Piece, **options: Any) -> Any:
-        return self._forward(piece.state.tokens + piece.tokens, piece.keep, use_cache=False)
+        return self._forward(piece, 0, piece.state.tokens + piece.tokens, use_cache=False)
 
 
-def runner_for(model: LanguageModel, cache: Any) -> Runner:
+def runner_for(model: LanguageModel, cache: Any, has_images: bool = False) -> Runner:
     """The quickest one for this cache and for others like it."""
-    text_model = fused_text_model(model) if isinstance(cache, Cache) else None
+    text_model = fused_text_model(model) if isinstance(cache, Cache) and not has_images else None
     if text_model is None or adopt(cache, text_model.plan.layout) is None:
         return ForwardRunner(model)
     return ProgramRunner(text_model)

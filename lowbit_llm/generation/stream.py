@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache
 
 from ..state.program_state import ProgramState
 from ..state.sequence import SequenceState
+from .images import NO_IMAGES, PromptImages
 from .runner import Output, Piece, Runner
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Stream:
         tokens: list[int],
         speculator: "Speculator | None" = None,
         snapshot_lengths: Collection[int] = (),
+        images: PromptImages = NO_IMAGES,
     ) -> None:
         """`state` holds a prefix of `tokens`, to which the caller appends each chosen token.
 
@@ -39,6 +41,7 @@ class Stream:
         """
         self.runner, self.cache, self.state, self.tokens = runner, cache, state, tokens
         self.speculator, self._prompt_length = speculator, len(tokens)
+        self.images = images
         self._marks: list[int] = []
         self._takes_snapshots = bool(snapshot_lengths) and runner.is_fused
         if self._takes_snapshots:
@@ -68,6 +71,8 @@ class Stream:
     def prompt_piece(self, budget: int) -> Piece:
         start, tentative = len(self.state.tokens), 0
         end = start + self.runner.piece_tokens(self.state, self.unread, budget)
+        if span := self.images.span_around(end):
+            end = span.start if span.start > start else span.stop
         if self.state.is_recurrent:
             inside = [mark for mark in self._marks if start < mark < end]
             if inside and end - inside[0] > LOGGED_TOKENS:
@@ -75,11 +80,11 @@ class Stream:
             elif inside:
                 tentative = end - inside[0]
         keep, tokens = int(end == len(self.tokens)), self.tokens[start:end]
-        return Piece(self.cache, self.state, tokens, keep, tentative, len(self.tokens))
+        return Piece(self.cache, self.state, tokens, keep, tentative, len(self.tokens), self.images)
 
     def decode_piece(self, draft: list[int]) -> Piece:
         tokens, length = [self.tokens[-1], *draft], len(self.tokens) + len(draft)
-        return Piece(self.cache, self.state, tokens, len(tokens), len(draft), length)
+        return Piece(self.cache, self.state, tokens, len(tokens), len(draft), length, self.images)
 
     def record(self, piece: Piece, output: Output) -> None:
         """For a piece that the runner has cached."""

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..generation.runtime import LanguageModel, runtime_of
 from ..kernels.library import active_isa, library_path
+from ..models.vision_wrappers import encoder_modules
 from ..nn.extend import stock_class
 from ..private_names import global_forward_hooks
 
@@ -120,16 +121,16 @@ class _Survey:
         self._configs: dict[int, str] = {}
         self._classes: dict[type, object] = {}
         self._note_code(*global_forward_hooks())
+        encoders = encoder_modules(model)
         self.structure = [
-            (name, self._module(module))
+            (name, self._module(module, module in encoders))
             for name, module in model.named_modules(remove_duplicate=False)
         ]
 
     def _note_code(self, *functions: Any) -> None:
         self.has_users_code |= any(map(_is_users, functions))
 
-    def _module(self, module: nn.Module) -> list[Any]:
-        self._note_code(*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    def _module(self, module: nn.Module, is_encoder: bool) -> list[Any]:
         members = vars(module)
         names = [n for n in members.keys() - _BOOKKEEPING if not n.startswith("_lowbit_")]
         if isinstance(module, transformers.PreTrainedModel):
@@ -140,6 +141,10 @@ class _Survey:
         if any(kind in str(state.get("rope_type")) for kind in ("dynamic", "longrope")):
             names = [n for n in state if "original" in n or not n.endswith(_ROTARY_STATE)]
             state = {name: state[name] for name in names}
+        if is_encoder:  # what it gave for an image is kept, whatever its code does later
+            state = {name: value for name, value in state.items() if not callable(value)}
+            return [stock_class(module).__qualname__, self._value(state)]
+        self._note_code(*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         return [self._class_of(module), self._value(state)]
 
     def _class_of(self, module: nn.Module) -> object:

@@ -6,6 +6,7 @@ from transformers.cache_utils import DynamicCache
 
 from ..generation.caches import keep_whole_past
 from ..generation.drafters import common_length
+from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.rope import rope_boundary
 from ..generation.runtime import LanguageModel
 from ..nn.stock_state import StockState, state_of
@@ -33,6 +34,8 @@ class ChatCache(DynamicCache):
         self.state = state_of(self)
         if isinstance(self.state, ProgramState):
             self.state.frees_past = True
+        # Of the latest prompt. All images have the same tokens, so those do not tell them apart.
+        self.images = NO_IMAGES
         self.reused_tokens = 0
         self.reuse_note: str | None = None
         # Of the latest prompt, with the cache passed in. It may have been unable to go back there.
@@ -41,6 +44,10 @@ class ChatCache(DynamicCache):
     @property
     def token_ids(self) -> list[int]:
         return self.state.tokens
+
+    def matching_length(self, prompt: list[int], images: PromptImages) -> int:
+        """Of the prefix that it shares with a prompt, whose last token is run for its logits."""
+        return images.shared_length(self.images, common_length(self.token_ids, prompt[:-1]))
 
     def crop(self, tokens_to_remove: int) -> None:
         """It may go further back than asked. A turn feeds whatever is missing."""
@@ -87,6 +94,7 @@ def cache_for_prompt(
     old: object,
     identity: Fingerprint | None = None,
     is_own: bool = False,
+    images: PromptImages = NO_IMAGES,
 ) -> ChatCache:
     """A cache with the longest usable prefix of `prompt` that `old` has. `old` stays valid.
 
@@ -102,8 +110,7 @@ def cache_for_prompt(
             )
         if not is_own:
             check_same_model(old.fingerprint, cache.fingerprint, remedy)
-        # The last token is always run, for its logits.
-        matched = common_length(old.token_ids, prompt[:-1])
+        matched = old.matching_length(prompt, images)
         note = _why_unusable(old, cache, model, matched, len(prompt))
         if matched and note is None:
             cache = copy.deepcopy(old)
@@ -111,5 +118,5 @@ def cache_for_prompt(
             if (reached := cache.state.rewind(matched)) < matched - _FEW_TOKENS:
                 note = f"its layers could go back only to a snapshot, at token {reached}"
         cache.reuse_note, cache.matched_tokens = note, matched
-    cache.reused_tokens = len(cache.token_ids)
+    cache.reused_tokens, cache.images = len(cache.token_ids), images
     return cache

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..generation.images import PromptImages
 from ..generation.loop import Step, decode, read_prompts
 from ..generation.runner import Runner
 from ..generation.runtime import LanguageModel
@@ -38,15 +39,19 @@ class PrefillProgress(NamedTuple):
         )
 
 
-def _snapshot_lengths(prompt: list[int], end_ids: set[int], matched: int) -> set[int]:
+def _snapshot_lengths(
+    prompt: list[int], end_ids: set[int], matched: int, images: PromptImages
+) -> set[int]:
     """Where later prompts are likely to part from this one.
 
-    That is after the system prompt, after the last messages, and where this one parted from an
-    earlier. A template may also rewrite the few tokens that open the reply.
+    That is after the system prompt, after the last messages and the last image, and where this one
+    parted from an earlier. A template may also rewrite the few tokens that open the reply.
     """
     ends = [index + 1 for index, token in enumerate(prompt[:-1]) if token in end_ids]
     near_end = len(prompt) - LOGGED_TOKENS
-    return {*ends[:1], *ends[-2:], matched, max([near_end, *ends[-1:]])}
+    after_image = [places[-1] + 1 for places, _ in images.placed[-1:]]
+    lengths = {*ends[:1], *ends[-2:], *after_image, matched, max([near_end, *ends[-1:]])}
+    return {images.span_around(length).stop for length in lengths}
 
 
 def start_stream(
@@ -63,8 +68,8 @@ def start_stream(
             "Speculation needs use_cache, no beams, and no recurrent layer that is not fused. "
             "Remove lookahead, assistant_model and use_mtp."
         )
-    snapshots = _snapshot_lengths(tokens, decoding.stop_ids, cache.matched_tokens)
-    return Stream(runner, cache, state, tokens, speculator, snapshots)
+    snapshots = _snapshot_lengths(tokens, decoding.stop_ids, cache.matched_tokens, cache.images)
+    return Stream(runner, cache, state, tokens, speculator, snapshots, cache.images)
 
 
 @torch.no_grad()
