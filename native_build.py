@@ -69,7 +69,7 @@ def _kernel_units(isa: str) -> Iterator[Unit]:
     for whole in (0, 1):
         macros = [f"-DLOWBIT_ISA={owner}", f"-DLOWBIT_WHOLE_GROUPS={whole}"]
         yield f"{owner}/packed_tiles_{whole}", "units/packed_tiles.cpp", macros
-    for name in ("unpacked_tiles", "kernels"):
+    for name in ("unpacked_tiles", "float_tiles", "kernels"):
         yield f"{isa}/{name}", f"units/{name}.cpp", [f"-DLOWBIT_ISA={isa}"]
 
 

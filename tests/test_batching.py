@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 import torch
-from tiny import FAMILIES, float_model, low_bit_model, random_ids
+from tiny import float_model, low_bit_model, random_ids
+from tiny_families import KINDS
 
 import lowbit_llm
 from lowbit_llm.batching.job import Job, Listener, plan_reply
@@ -57,7 +58,7 @@ class Planted(MemoryError):
     pass
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KINDS)
 def test_seeded_replies_equal_those_of_generate(family, tokenizer, shared_passes):
     model, options = low_bit_model(family), {"max_new_tokens": 20, **SAMPLING}
     results = many(model, tokenizer, seed=range(16), **options)

@@ -1,4 +1,4 @@
-"""Every family against stock transformers on the dequantized weights.
+"""The kernels, at the edges of their tiles and pages, against the dequantized stock model.
 
 Rounding activations to int8 is the only intended difference. So the limits are multiples of the
 noise that this rounding causes in the stock model, measured on the same input.
@@ -11,7 +11,6 @@ import functools
 import pytest
 import torch
 from tiny import (
-    FAMILIES,
     last_call_was_fused,
     logits_in_chunks,
     low_bit_model,
@@ -21,6 +20,7 @@ from tiny import (
     with_other_pairs,
     with_window_changed,
 )
+from tiny_families import FAMILIES
 from transformers.cache_utils import DynamicCache
 
 import lowbit_llm
@@ -30,6 +30,9 @@ from lowbit_llm.ops.definitions import Attend, DeltaRule, WriteKV
 
 # Two independent roundings are sqrt(2) times the noise apart. Single positions scatter more.
 MEAN_LIMIT, POSITION_LIMIT = 1.5, 5.0
+# Between them: grouped and single heads, head sizes 64 to 512, biases, windows and soft caps.
+SHAPES = ["llama", "qwen2", "qwen3", "glm4", "phi3", "gemma2", "mixtral", "qwen3_next", "lfm3"]
+SHAPES += ["gemma4_unified_text", "granitemoehybrid"]
 
 
 class HalfPrecisionCache(DynamicCache):
@@ -91,7 +94,7 @@ def rounded_linear(module, inputs):
     return output if module.bias is None else output + module.bias
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=SHAPES)
 def trio(request):
     return Trio(request.param)
 
@@ -130,7 +133,7 @@ def test_beams_are_scored_as_the_stock_model_scores_them(trio):
     trio.check(found.sequences, [60] + [1] * 8)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SHAPES)
 @pytest.mark.slow(15)
 def test_position_8193(family):
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64, "head_dim": 32}

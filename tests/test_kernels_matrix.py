@@ -196,9 +196,6 @@ def test_float_kernels_match_torch_and_ignore_the_batch(isa):
     product = kernels.float_linear(weight, inputs)
     torch.testing.assert_close(product, inputs @ weight.T, atol=1e-4, rtol=1e-5)
     assert torch.equal(kernels.float_linear(weight, inputs[4]), product[4])
-    normalized = kernels.rms_norm(inputs, weight[0], 1e-5, 1.0)
-    torch.testing.assert_close(normalized, torch.rms_norm(inputs, [203], weight[0] + 1, 1e-5))
-    assert torch.equal(kernels.rms_norm(inputs[4], weight[0], 1e-5, 1.0), normalized[4])
 
 
 def test_shapes_are_checked_before_native_code():

@@ -12,17 +12,24 @@ from lowbit_llm.models.text_model import fused_text_model
 from lowbit_llm.ops import definitions as ops
 from lowbit_llm.ops.lowering import Segment
 from lowbit_llm.ops.native import NativeProgram, RotaryTables, Span
+from lowbit_llm.ops.operands import Slice
 from lowbit_llm.ops.twins import TwinStep, run_twin
+from lowbit_llm.state.layout import Layout
 from lowbit_llm.state.program_state import Advance, ProgramState
 
 MODELS = {
     "gemma2": {},
     "glm4": {"kv_cache": "int8"},
     "qwen3_5_moe_text": {"modules_to_not_convert": ["in_proj_a"]},
-    "qwen3_next": {},
+    "glm_moe_dsa": {"kv_cache": "int8"},
+    "qwen4_moe_text": {},
+    "gemma4_text": {},
+    "gpt_oss": {},
+    "nemotron_h": {},
+    "laguna": {},
 }
 # A last bit before a rounding to int8 or float16 can move the rounded value by a step.
-ROUNDING = ops.Project, ops.GatedMlp, ops.RoutedExperts, ops.Attend
+ROUNDING = ops.Project, ops.ProjectHeads, ops.GatedMlp, ops.RoutedExperts, ops.Attend
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +38,7 @@ def models():
 
 
 def ops_of(model):
-    return [op for segment in model.with_head.segments for op in segment.ops]
+    return [op for segment in model.programs[max(model.programs)].segments for op in segment.ops]
 
 
 def in_one_buffer(program):
@@ -40,7 +47,7 @@ def in_one_buffer(program):
     starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
 
     def moved(value):
-        if isinstance(value, ops.Slice):
+        if isinstance(value, Slice):
             return dataclasses.replace(value, buffer=0, offset=starts[value.buffer] + value.offset)
         return tuple(map(moved, value)) if type(value) is tuple else value
 
@@ -70,16 +77,24 @@ def test_every_op_matches_its_twin(isa, models, name):
             segment = Segment([before, op] if isinstance(op, ops.RoutedExperts) else [op])
             segment.buffer_widths[0], actual = width, given.clone()
             NativeProgram([segment], state.layout).run(
-                [Span(advance, start, tokens, keep)], RotaryTables(rotary), 0, ids.tolist(), actual
+                [Span(advance, start, tokens, keep)],
+                RotaryTables(rotary),
+                start,
+                ids.tolist(),
+                actual,
             )
             run_twin(op, twin)
             expected, found = twin.buffers[0], TwinStep({0: actual[: len(twin.buffers[0])]})
             if isinstance(op, ops.Select):
                 assert torch.equal(found.buffers[0], expected)
+            elif isinstance(op, ops.ChooseKeys):
+                assert torch.equal(found.rows(op.destination), twin.rows(op.destination))
             elif isinstance(op, ops.Route):
                 torch.testing.assert_close(found.rows(op.routing), twin.rows(op.routing))
             else:
-                written = op.queries if isinstance(op, ops.WriteKV) else op.destination
+                written = (
+                    vars(op).get("destination") or vars(op).get("heads") or op.queries or op.keys
+                )
                 error = relative_error(found.rows(written), twin.rows(written))
                 assert error < (2e-3 if isinstance(op, ROUNDING) else 1e-5), op
         advance.commit()
@@ -91,15 +106,40 @@ def test_these_models_have_every_op(models):
 
 
 def test_no_op_with_a_slice_of_another_size_is_lowered(models):
-    for op in ops_of(models["qwen3_5_moe_text"]):
+    # These take any width, or have it checked against a table when they run.
+    free = ops.Route, ops.Angles, ops.Rotate, ops.Combine
+    for op in (
+        op
+        for name in ("qwen3_5_moe_text", "glm_moe_dsa", "nemotron_h")
+        for op in ops_of(models[name])
+    ):
         for name, columns in vars(op).items():
-            if isinstance(columns, ops.Slice) and not isinstance(op, ops.Route):
+            is_choice = name == "chosen" or (name == "destination" and type(op) is ops.ChooseKeys)
+            if isinstance(columns, Slice) and not isinstance(op, free) and not is_choice:
                 wider = dataclasses.replace(columns, size=columns.size + 16)
                 with pytest.raises(ValueError, match="^its "):
                     dataclasses.replace(op, **{name: wider}).check()
 
 
 def test_experts_cannot_be_given_numbers_that_no_router_chose(models):
-    experts = next(op for op in ops_of(models["qwen3_next"]) if isinstance(op, ops.RoutedExperts))
+    experts = next(op for op in ops_of(models["laguna"]) if isinstance(op, ops.RoutedExperts))
     with pytest.raises(ValueError, match="does not choose among its experts"):
         Segment([experts])
+
+
+@pytest.mark.parametrize("activation", structs.Activation)
+def test_every_activation(isa, activation):
+    source, gate, output = Slice(0, 0, 3 * 37).split(37, 37, 37)
+    op, layout = ops.Combine(source, gate, output, activation=activation), Layout(False)
+    twin = TwinStep({0: torch.randn(9, 3 * 37) * torch.logspace(-4, 1.5, 9)[:, None]})
+    actual, span = twin.buffers[0].clone(), Span(Advance(ProgramState(layout), 9), 0, 9, 9)
+    NativeProgram([Segment([op])], layout).run([span], RotaryTables([]), hidden=actual)
+    run_twin(op, twin)
+    torch.testing.assert_close(actual, twin.buffers[0])
+
+
+def test_columns_that_do_not_broadcast_are_refused():
+    rows = Slice(0, 0, 48)
+    for source, gate in [(rows, Slice(1, 0, 47)), (rows.heads(16), Slice(1, 0, 2).heads(1))]:
+        with pytest.raises(ValueError, match="^its "):
+            ops.Combine(source, gate, source).check()

@@ -4,7 +4,8 @@ import gc
 
 import pytest
 import torch
-from tiny import FAMILIES, low_bit_model, random_ids
+from tiny import low_bit_model, random_ids
+from tiny_families import KINDS
 
 from lowbit_llm.generation.caches import growing_cache
 from lowbit_llm.generation.runner import Piece, ProgramRunner, runner_for
@@ -20,7 +21,7 @@ def native_calls(monkeypatch):
     calls, call = [], native.call
 
     def recording(name, first_op, count, step):
-        calls.append((bool(step.token_ids), bool(step.logits)))
+        calls.append((bool(step.token_ids), bool(step.output)))
         call(name, first_op, count, step)
 
     monkeypatch.setattr(native, "call", recording)
@@ -46,15 +47,15 @@ class Feeder:
 
 
 @pytest.mark.parametrize("kv_cache", ["float16", "int8"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_has_the_bits_of_its_forward(family, kv_cache, native_calls):
+@pytest.mark.parametrize("family", KINDS)
+def test_every_kind_has_the_bits_of_its_forward(family, kv_cache, native_calls):
     model = low_bit_model(family, options={"kv_cache": kv_cache})
     logits = Feeder(model).one_by_one(IDS)
-    assert native_calls == [(True, True)] * 140
+    assert native_calls == [(family != "qwen4_moe_text", True)] * 140
     assert torch.equal(logits, model(IDS).logits[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen4_moe_text", "lfm2", "nemotron_h"])
 def test_tentative_tokens_can_be_taken_back_in_any_number(family):
     model, wrong = low_bit_model(family), random_ids(1, 9, seed=1)
     feeder, expected, start = Feeder(model), model(IDS).logits[0], 0

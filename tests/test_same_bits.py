@@ -6,10 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import FAMILIES, last_call_was_fused, logits_in_chunks, low_bit_model, random_ids
+from tiny import last_call_was_fused, logits_in_chunks, low_bit_model, random_ids
+from tiny_families import KINDS
 from transformers import DynamicCache
-
-from lowbit_llm.models import family_names
 
 cached_model = functools.cache(
     lambda family, kv_cache: low_bit_model(family, options={"kv_cache": kv_cache})
@@ -41,11 +40,7 @@ def check_feed(model, length, left, right, sizes, threads):
     assert torch.equal(padded[:1, left : left + length], whole)
 
 
-def test_every_family_is_tested():
-    assert {*FAMILIES, "chatglm"} == set(family_names())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KINDS)
 @settings(max_examples=7)
 @given(
     feed=feeds(270),

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hybrids import save_with_mtp
 from safetensors.torch import load_file, save_file
-from tiny import FAMILIES, MIXTURES, float_model, low_bit_model, random_ids
+from tiny import MIXTURES, float_model, low_bit_model, random_ids
+from tiny_families import KINDS
 
 import lowbit_llm
 from lowbit_llm.generation.draft_length import Acceptance, DraftPrice
@@ -34,7 +35,7 @@ def assert_same(output, plain):
 
 @pytest.mark.parametrize(
     "family, sampling",
-    [*((name, {}) for name in FAMILIES), ("llama", SAMPLING), ("qwen3_5_text", SAMPLING)],
+    [*((name, {}) for name in KINDS), ("llama", SAMPLING), ("qwen3_5_text", SAMPLING)],
 )
 def test_every_drafter_gives_the_same_logits_and_text(family, sampling):
     model = low_bit_model(family)

@@ -8,7 +8,6 @@ import torch
 from tiny import (
     TEMPLATE,
     byte_tokenizer,
-    float_model,
     last_call_was_fused,
     logits_in_chunks,
     low_bit_model,
@@ -21,7 +20,7 @@ from lowbit_llm import Chat
 from lowbit_llm.batching.scheduler import Scheduler
 
 IDS = random_ids(2, 90)
-LOSSY = ["qwen3_5_text", "gemma3_text"]
+LOSSY = ["qwen3_5_text", "gemma4_text"]
 SYSTEM = "A long system prompt. " * 20
 # As Qwen3.5's does, it opens each reply with reasoning that the history then leaves out.
 DROPS_REASONING = TEMPLATE.replace("<s>a:{%", "<s>a:<think>{%")
@@ -103,17 +102,18 @@ def test_a_recurrent_state_is_counted_once_and_not_for_each_token(optimize):
     assert pool.bytes_for(64) - 64 * per_token >= 4 * 32 * 48 * 4
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid"])
 def test_a_recurrent_layer_can_step_back_and_forth_on_one_cache(family):
     model = low_bit_model(family, num_experts_per_tok=4)
     expected = lowbit_llm.dequantize(model)(IDS).logits
     noise = relative_error(model(IDS).logits[:, 30:38], expected[:, 30:38])
-    [delta_net] = (module for name, module in model.named_modules() if name.endswith("linear_attn"))
+    names = "linear_attn", "0.conv", "mamba"
+    [mixer] = (module for name, module in model.named_modules() if name.endswith(names))
     cache = model(IDS[:, :20]).past_key_values
     cache.activate_past_recording()
     model(IDS[:, 20:33], past_key_values=cache)
     cache.crop(-3)
-    with delta_net.register_forward_hook(lambda *_: None):
+    with mixer.register_forward_hook(lambda *_: None):
         own = logits_in_chunks(model, IDS[:, 30:34], [1, 1, 1, 1], cache=cache)
         assert sorted(last_call_was_fused(model)) == [False, True]
     fused = model(IDS[:, 34:], past_key_values=cache).logits
@@ -127,8 +127,8 @@ def test_a_recurrent_layer_can_step_back_and_forth_on_one_cache(family):
     [
         ({"linear_key_head_dim": 24}, "head size, 24"),
         ({"linear_value_head_dim": 24}, "value size, 24"),
-        ({"linear_conv_kernel_dim": 9}, "8 taps"),
-        ({"hidden_act": "gelu_pytorch_tanh"}, "not SiLU"),
+        ({"linear_conv_kernel_dim": 17}, "16 taps"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "gelu_pytorch_tanh"),
     ],
 )
 def test_a_delta_net_that_the_ops_cannot_take_runs_its_own_forward(change, reason):
@@ -160,12 +160,29 @@ def test_a_recurrent_cache_can_be_read_and_copied_but_not_cropped_or_written():
         )
 
 
-def test_layers_that_share_keys_do_not_keep_a_chat_from_going_back(tokenizer):
-    sizes = {"global_head_dim": 64, "vocab_size_per_layer_input": 264, "num_hidden_layers": 4}
-    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
-    model = float_model("gemma4_text", hidden_size_per_layer_input=16, **sizes, **kinds)
-    chat = Chat(lowbit_llm.optimize_model(model, tokenizer=tokenizer), tokenizer, system=SYSTEM)
-    chat.send("a", max_new_tokens=2)
-    chat.undo()
-    chat.send("b", max_new_tokens=2)
-    assert chat.stats[-1].reused_tokens > len(SYSTEM)
+@torch.no_grad()
+def test_latent_attention_can_step_back_and_forth_on_one_cache():
+    model = low_bit_model("deepseek_v3", first_k_dense_replace=2)
+    expected = lowbit_llm.dequantize(model)(IDS).logits
+    noise, cache = relative_error(model(IDS).logits, expected), model(IDS[:, :30]).past_key_values
+    assert cache.layers[0].batch.rows[0].nbytes(64) == 2 * 64 * (80 + 16) * 2
+    with model.model.layers[1].self_attn.register_forward_hook(lambda *_: None):
+        own = model(IDS[:, 30:50], past_key_values=cache).logits
+        assert last_call_was_fused(model) == [True, False]
+    fused = model(IDS[:, 50:], past_key_values=cache).logits
+    assert relative_error(torch.cat((own, fused), dim=1), expected[:, 30:]) < 1.5 * noise
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "glm_moe_dsa", "qwen4_moe_text"])
+def test_layers_that_depend_on_each_other_leave_the_ops_together(tokenizer, family):
+    model, options = low_bit_model(family), {"max_new_tokens": 3, "do_sample": False}
+    unfused = low_bit_model(family, options={"optimize_llm": False})
+    cache = model(IDS[:, :30]).past_key_values
+    with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
+        torch.testing.assert_close(model(IDS).logits, unfused(IDS).logits, atol=0.1, rtol=0)
+        assert not any(last_call_was_fused(model))
+        assert model.generate(IDS[:1, :9], **options).shape == (1, 12)
+        assert Chat(model, tokenizer, **OPTIONS | options).send("Hello")
+        with pytest.raises(ValueError, match="cannot read the cache that this model's fused"):
+            model(IDS[:, 30:], past_key_values=cache)
+    assert torch.equal(model(IDS[:, 30:], past_key_values=cache).logits, model(IDS).logits[:, 30:])

@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny import HYBRID, byte_tokenizer, float_model, random_ids, relative_error
+from tiny import byte_tokenizer, float_model, random_ids, relative_error
+from tiny_families import HYBRID
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from tiny import (
-    FAMILIES,
     SMOL,
     float_model,
     low_bit_model,
@@ -17,6 +16,7 @@ from tiny import (
     with_other_pairs,
     with_window_changed,
 )
+from tiny_families import KINDS
 
 import lowbit_llm
 from lowbit_llm import cli, verify
@@ -32,7 +32,7 @@ def failures(model, **options):
     return failed
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KINDS)
 def test_healthy_models_pass_at_every_seed(family, pytestconfig):
     for seed in range(2 if pytestconfig.getoption("--brief") else 20):
         options = {"kv_cache": "int8"} if seed % 2 else {}

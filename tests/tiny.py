@@ -9,8 +9,10 @@ import warnings
 import tokenizers
 import torch
 import transformers
+from tiny_families import FAMILIES, WRAPPERS
 
 import lowbit_llm
+from lowbit_llm.kernels.structs import Pairing
 from lowbit_llm.models import plan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,46 +22,6 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% if enable_thinking %}?{% endif %}{% endif %}"
 )
-ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
-
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 48,
-}
-_SHARED_EXPERT = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 36,
-    "shared_expert_intermediate_size": 72,
-}
-
-# Between them: grouped and single heads, head sizes 64 to 256, biases, windows and soft caps.
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 24, "head_dim": 128},
-    "smollm3": {"no_rope_layers": [1, 0], "num_key_value_heads": 4},
-    "qwen2": {**ALTERNATING, "use_sliding_window": True, "hidden_size": 320, "head_dim": 80},
-    "qwen3": {"num_key_value_heads": 1, "tie_word_embeddings": True},
-    "glm": {"head_dim": 128},
-    "glm4": {},
-    "phi3": {"hidden_size": 384, "head_dim": 96, "partial_rotary_factor": 0.75},
-    "gemma2": {
-        **ALTERNATING,
-        "head_dim": 256,
-        "query_pre_attn_scalar": 200,
-        "attn_logit_softcapping": 3.0,
-        "final_logit_softcapping": 5.0,
-    },
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24},
-    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 36},
-    "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 48},
-    "qwen3_5_text": HYBRID,
-    "qwen3_5_moe_text": {**HYBRID, **_SHARED_EXPERT, "linear_num_key_heads": 4},
-    "qwen3_next": {**HYBRID, **_SHARED_EXPERT, "layer_types": HYBRID["layer_types"][::-1]},
-}
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 2}
 _SHARED = {
@@ -105,20 +67,34 @@ def float_model(model_type="llama", seed=0, **overrides):
         "eos_token_id": 258,
     }
     fields |= FAMILIES.get(model_type, {}) | overrides
-    config = transformers.AutoConfig.for_model(
-        model_type, **{name: value for name, value in fields.items() if value is not ...}
-    )
+    fields = {name: copy.deepcopy(value) for name, value in fields.items() if value is not ...}
+    auto_class = transformers.AutoModelForCausalLM
+    if model_type in WRAPPERS:
+        (model_type, tower), auto_class = (
+            WRAPPERS[model_type],
+            transformers.AutoModelForImageTextToText,
+        )
+        fields = {"text_config": fields, "vision_config": dict(tower)}
+        if model_type == "muse_glimmer":
+            fields |= {"out_hidden_size": 64, "projector_hidden_size": 16}
+    config = transformers.AutoConfig.for_model(model_type, **fields)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        if model_type == "mistral4":  # which no Auto class has
+            model = transformers.Mistral4ForCausalLM(config).eval()
+        else:
+            model = auto_class.from_config(config).eval()
         for parameter in model.parameters():
             if parameter.dim() >= 2:
                 parameter.normal_(std=1.3 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
         for name, parameter in model.named_parameters():
-            if name.endswith("linear_attn.A_log"):  # from a memory of 100 tokens to one of 1
+            if name.endswith(".A_log"):  # from a memory of 100 tokens to one of 1
                 parameter.copy_(torch.linspace(-5, -0.5, len(parameter)))
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+                buffer.add_(torch.randn_like(buffer), alpha=0.1)
         if model_type in ("qwen3_5_moe_text", "qwen3_next"):
             # Their gates amplify rounding, which a louder embedding brings down to the others'.
             model.model.embed_tokens.weight *= 8
@@ -193,7 +169,7 @@ def plant_in_ops(monkeypatch, kind, change):
 
 
 def with_other_pairs(op):
-    return dataclasses.replace(op, rotary_interleaved=not op.rotary_interleaved)
+    return dataclasses.replace(op, pairing=Pairing(1 - op.pairing))
 
 
 def with_window_changed(op, by):

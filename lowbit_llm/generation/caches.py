@@ -15,8 +15,8 @@ def use_pages(model: LanguageModel, cache: Any) -> None:
     if format is None or not is_plain_dynamic(cache):
         return
     decoder = model.get_decoder()
-    if isinstance(decoder, FusedDecoder) and (plan := decoder.fusion_plan()).uses_own_state:
-        adopt(cache, plan.layout)
+    if isinstance(decoder, FusedDecoder) and (layout := decoder.own_layout()):
+        adopt(cache, layout)
     elif (
         model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
         or format == "int8"

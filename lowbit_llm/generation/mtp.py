@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import MODEL_MAPPING
 
@@ -27,8 +28,6 @@ from ..checkpoints.origin import Origin, find_file
 from ..devices import operations
 from ..formats import FORMATS, PackedWeight
 from ..formats.rounded import repack
-from ..kernels.matrix import rms_norm
-from ..nn.same_bits import norm_epsilon
 from ..nn.sources import RoundedSource
 from ..private_names import has_loaded_adapter
 from ..quantize.config import LowBitConfig
@@ -65,9 +64,9 @@ class MtpLayer:
         several residual streams, they are all of those, and each is joined by itself.
         """
         size = len(self.norms[0])
-        embedded = rms_norm(embeddings, self.norms[0], self.epsilon, 0.0)
+        embedded = F.rms_norm(embeddings, (size,), self.norms[0], self.epsilon)
         streams = [
-            torch.cat((embedded, rms_norm(stream, norm, self.epsilon, 0.0)), -1)
+            torch.cat((embedded, F.rms_norm(stream, (size,), norm, self.epsilon)), -1)
             for stream, norm in zip(hidden.split(size, -1), self.norms[1].split(size), strict=True)
         ]
         return operations.linear(self.projection, torch.stack(streams, -2)).flatten(-2)
@@ -97,7 +96,7 @@ def _assemble(block: Any, joint: dict[str, torch.Tensor], source: str) -> MtpLay
             f"The multi-token-prediction layer of {source} is damaged ({error}). "
             "Download or save the model again."
         ) from None
-    epsilon = norm_epsilon(next(m for m in block.modules() if type(m).__name__.endswith("RMSNorm")))
+    epsilon = getattr(block.config, "rms_norm_eps", None) or block.config.layer_norm_epsilon
     return MtpLayer(block, [norm.float().clone() for norm in norms], epsilon, projection)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from transformers.cache_utils import Cache
 
+from ..kernels.library import empty_floats
 from ..kernels.structs import PAGE_TOKENS
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.stock_state import state_of
@@ -85,11 +86,15 @@ class MtpRunner:
             spans.append(Span(Advance(state, count), 0, count, keep))
             runs.append(range(state.length, state.length + count))
         rotary = self._rotary.tables_for(runs, max(run.stop for run in runs))
-        self._program.run(spans, *rotary, hidden=rows)
+        plan = self.layer.block.fusion_plan()
+        self._program.run(
+            spans, *rotary, hidden=rows, side=empty_floats(len(rows), plan.side_width)
+        )
         for span in spans:
             span.advance.commit()
         kept = rows[: keep * len(spans)]
-        return self.layer.block.norm(kept) if keep and self.layer.mixer is None else kept
+        final = self.layer.block.get_submodule(plan.family.final)
+        return final(kept) if keep and self.layer.mixer is None else kept
 
     def _run_forward(self, cache: MtpCache, rows: torch.Tensor) -> torch.Tensor:
         options = {"use_cache": True, CACHE_ARGUMENT: cache.cache}

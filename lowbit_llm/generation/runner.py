@@ -9,9 +9,8 @@ import torch
 from transformers.cache_utils import Cache
 
 from ..kernels.chunks import CHUNK_TOKENS
-from ..kernels.library import empty_floats
 from ..models.text_model import TextModel, fused_text_model
-from ..nn.cache import adopt
+from ..nn.cache import adopt, batch_of
 from ..nn.cache_argument import cache_argument_of
 from ..nn.stock_state import StockState
 from ..ops.native import Span
@@ -81,9 +80,8 @@ class ProgramRunner:
 
     def step(self, pieces: Sequence[Piece], hidden_rows: Sequence[int] = ()) -> list[Output]:
         if self._model.has_moved():
-            self._model = TextModel(self._model.decoder, self._model.head, self._model.soft_cap)
+            self._model = TextModel(self._model.decoder, self._model.head, self._model.config)
         model, spans, runs, ids = self._model, list[Span](), list[range](), list[int]()
-        want_hidden = any(hidden_rows)
         if any(piece.images for piece in pieces):
             raise ValueError("Images need model.generate or a Chat.")
         for (_, state, tokens, keep, tentative, *_), wanted in zip_longest(pieces, hidden_rows):
@@ -94,28 +92,15 @@ class ProgramRunner:
             runs.append(range(state.length, state.length + count))
             ids += tokens
         rotary = self._rotary.tables_for(runs, max(piece.text_length for piece in pieces))
-        hidden = model.embed(ids)
-        states: Sequence[torch.Tensor | None] = [None] * len(pieces)
-        if model.with_head is not None and not want_hidden:
-            logits = model.with_head.run(spans, *rotary, ids, hidden)
-            assert logits is not None
-        else:
-            hidden = empty_floats(len(ids), model.layers.hidden_size) if hidden is None else hidden
-            model.layers.run(spans, *rotary, ids, hidden)
-            kept = [span.keep for span in spans]
-            parts = model.decoder.norm(hidden[: sum(kept)]).split(kept)
-            if want_hidden:
-                states = [p[-n:] if n else None for p, n in zip(parts, hidden_rows, strict=True)]
-            pairs = zip(parts, pieces, strict=True)
-            logits = model.head(
-                torch.cat([part[len(part) - piece.keep :] for part, piece in pairs])
-            )
-        if model.soft_cap is not None:
-            logits = torch.tanh(logits / model.soft_cap) * model.soft_cap
+        counts = [piece.keep for piece in pieces]
+        logits, hidden = model.run(spans, rotary, ids, counts, any(hidden_rows))
         for span in spans:
             span.advance.commit()
-        rows = logits.split([piece.keep for piece in pieces]) if len(pieces) > 1 else [logits]
-        return list(map(Output, rows, states))
+        rows = logits.split(counts) if len(pieces) > 1 else [logits]
+        if hidden is None or not hidden_rows:
+            return [Output(each, None) for each in rows]
+        parts = zip(rows, hidden.split([span.keep for span in spans]), hidden_rows, strict=True)
+        return [Output(each, states[-count:] if count else None) for each, states, count in parts]
 
 
 class ForwardRunner:
@@ -151,6 +136,8 @@ class ForwardRunner:
         options |= {"use_cache": True, self._cache_argument: cache}
         for start, part in enumerate(parts, len(state.tokens)):
             output = self._forward(piece, start, part, **options)
+        if isinstance(state, ProgramState) and batch_of(cache) is None:
+            raise ValueError("The model was changed after this cache was made. Start a new one.")
         if not state.is_recurrent and not cache.get_seq_length():
             raise ValueError(
                 f"This {type(self._model).__name__} did not fill the cache that it was given. Call "

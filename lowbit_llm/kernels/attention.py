@@ -13,18 +13,16 @@ from .pages import Pages, PageShape
 def _describe(
     shape: PageShape, layer: int, heads: int, scale: float, window: int = 0, soft_cap: float = 0
 ) -> structs.Attention:
-    if not shape.is_supported:
-        raise ValueError(
-            f"its head size, {shape.head_size}, is not a multiple of 16 "
-            f"up to {structs.MAX_HEAD_SIZE}"
-        )
+    if shape.problem or shape.index_run:
+        raise ValueError(shape.problem or "an indexer's pages hold no keys and values")
     if heads <= 0 or heads % shape.kv_heads:
         raise ValueError(f"its {heads} heads do not divide among {shape.kv_heads} KV heads")
     if not 0 <= layer < shape.layers or window < 0:
         raise ValueError(f"cache layer {layer} of {shape.layers}, or window {window}, is invalid")
     window = min(window, 2**31 - 1)
+    cache = shape.int8, shape.keys_by_token, 0, layer
     return structs.Attention(
-        heads, shape.kv_heads, shape.head_size, window, scale, soft_cap, shape.int8, 0, layer
+        heads, shape.kv_heads, *shape.sizes, window, False, scale, soft_cap, *cache
     )
 
 
@@ -43,11 +41,13 @@ def append(
     keys: torch.Tensor,
     values: torch.Tensor,
 ) -> None:
-    """Caches keys and values [sum(counts), kv_heads, head_size] after each row's past."""
+    """Caches keys and values [sum(counts), kv_heads, size] after each row's past."""
     shape = rows[0].shape
     attention = _describe(shape, layer, shape.kv_heads, 1.0)
-    size = (sum(counts), shape.kv_heads, shape.head_size)
-    pointers = float_pointer(keys, *size), float_pointer(values, *size)
+    pointers = [
+        float_pointer(states, sum(counts), shape.kv_heads, size)
+        for states, size in zip((keys, values), shape.sizes, strict=True)
+    ]
     for row, past, count in zip(rows, pasts, counts, strict=True):
         row.reserve(past, count, window=1)
     call("lowbit_append", attention, _sequences(rows, pasts, counts), len(rows), *pointers)
@@ -70,6 +70,7 @@ def attend(
     for row, past, count in zip(rows, pasts, counts, strict=True):
         if past < 0 or not row.holds_window(past, window) or not row.holds_window(past + count, 1):
             raise ValueError(f"the cache does not hold tokens {past} to {past + count}")
-    output, sequences = empty_floats(*queries.shape), _sequences(rows, pasts, counts)
+    output = empty_floats(len(queries), heads, shape.sizes[1])
+    sequences = _sequences(rows, pasts, counts)
     call("lowbit_attend", attention, sequences, len(rows), pointer, output.data_ptr())
     return output

@@ -13,9 +13,10 @@ def padded_rows(rows: int) -> int:
 
 def check_experts(experts: structs.Experts) -> None:
     hidden, width = experts.hidden_size, experts.down.columns
+    rows = (1 + experts.has_up) * width
     fits = (
         experts.gate_up.columns == hidden
-        and experts.gate_up.rows >= (experts.count - 1) * padded_rows(2 * width) + 2 * width
+        and experts.gate_up.rows >= (experts.count - 1) * padded_rows(rows) + rows
         and experts.down.rows >= (experts.count - 1) * padded_rows(hidden) + hidden
         and 0 < experts.per_token <= experts.count
     )

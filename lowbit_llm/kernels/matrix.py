@@ -95,14 +95,3 @@ def float_linear(weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
         "lowbit_float_linear", pointer, rows, columns, inputs.data_ptr(), tokens, output.data_ptr()
     )
     return output
-
-
-def rms_norm(
-    inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, weight_offset: float
-) -> torch.Tensor:
-    width = weight.numel()
-    inputs, tokens = _rows_of(inputs, width)
-    output = empty_floats(*inputs.shape)
-    norm = structs.Norm(float_pointer(weight, width), epsilon, weight_offset)
-    call("lowbit_rms_norm", norm, width, inputs.data_ptr(), tokens, output.data_ptr())
-    return output

@@ -18,30 +18,61 @@ class PageShape(NamedTuple):
     kv_heads: int
     head_size: int
     int8: bool
+    value_size: int | None = None  # None: as the keys
+    keys_by_token: bool = False
+    # An indexer's page has no values, and one key for each run of so many tokens.
+    index_run: int = 0
 
     @property
-    def is_supported(self) -> bool:
-        return self.head_size % 16 == 0 and 0 < self.head_size <= structs.MAX_HEAD_SIZE
+    def sizes(self) -> tuple[int, int]:
+        """Of a key and of a value."""
+        return self.head_size, self.value_size or self.head_size
 
     @property
-    def token_bytes(self) -> int:
-        head_bytes = self.head_size + 4 if self.int8 else 2 * self.head_size
-        return self.layers * self.kv_heads * 2 * head_bytes
+    def problem(self) -> str | None:
+        for size in self.sizes:
+            if size % 16 or not 0 < size <= structs.MAX_HEAD_SIZE:
+                most = structs.MAX_HEAD_SIZE
+                return f"its head size, {size}, is not a multiple of 16 up to {most}"
+        return None
+
+    @property
+    def index_slots(self) -> int:
+        return -(-PAGE_TOKENS // (16 * self.index_run)) * 16
 
     @property
     def nbytes(self) -> int:
-        return PAGE_TOKENS * self.token_bytes
+        if self.index_run:
+            return self.layers * 2 * self.head_size * self.index_slots
+        head_bytes = sum(self.sizes) + 8 if self.int8 else 2 * sum(self.sizes)
+        return PAGE_TOKENS * self.layers * self.kv_heads * head_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        return self.nbytes // PAGE_TOKENS
 
     def fields(self, page: torch.Tensor) -> list[torch.Tensor]:
         """Views [layers, kv_heads, tokens, n] of keys and values and then, with int8, scales."""
         heads = page.view(self.layers, self.kv_heads, -1)
         heads = heads if self.int8 else heads.view(torch.float16)
-        size = PAGE_TOKENS * self.head_size
-        keys = heads[..., :size].unflatten(-1, (self.head_size, PAGE_TOKENS)).mT
-        values = heads[..., size : 2 * size].unflatten(-1, (PAGE_TOKENS, self.head_size))
+        keys_end, end = PAGE_TOKENS * self.head_size, PAGE_TOKENS * sum(self.sizes)
+        keys = heads[..., :keys_end]
+        if self.keys_by_token:
+            keys = keys.unflatten(-1, (PAGE_TOKENS, -1))
+        else:
+            keys = keys.unflatten(-1, (self.head_size, -1)).mT
+        if self.index_run:
+            return [keys]
+        values = heads[..., keys_end:end].unflatten(-1, (PAGE_TOKENS, -1))
         if not self.int8:
             return [keys, values]
-        return [keys, values, *heads[..., 2 * size :].view(torch.float32)[..., None].chunk(2, -2)]
+        return [keys, values, *heads[..., end:].view(torch.float32)[..., None].chunk(2, -2)]
+
+    def clear_after(self, page: torch.Tensor, length: int) -> None:
+        """Zeroes the unused slots of the last page of `length` tokens."""
+        run, start = self.index_run or 1, (length - 1) // PAGE_TOKENS * PAGE_TOKENS
+        for field in self.fields(page):
+            field[:, :, length // run - start // run :] = 0
 
 
 class Pages:
@@ -111,10 +142,9 @@ class Pages:
             self._owned.add(index)
 
     def read(self, layer: int, tokens: int, field: int) -> torch.Tensor:
-        """Keys (field 0) or values (field 1) as float32 [kv_heads, tokens, head_size]."""
-        parts = [
-            torch.zeros(self.shape.kv_heads, self.released * PAGE_TOKENS, self.shape.head_size)
-        ]
+        """Keys (field 0) or values (field 1) as float32 [kv_heads, tokens, their size]."""
+        size = self.shape.sizes[field]
+        parts = [torch.zeros(self.shape.kv_heads, self.released * PAGE_TOKENS, size)]
         for page in self.pages[self.released : -(-tokens // PAGE_TOKENS)]:
             assert page is not None
             fields = self.shape.fields(page)

@@ -98,7 +98,7 @@ def _report_weights(model: nn.Module) -> list[WeightReport]:
 
 def explain_layers(model: nn.Module) -> list[LayerReport]:
     reports = []
-    for prefix, decoder, _ in find_decoders(model):
+    for prefix, decoder, family in find_decoders(model):
         if isinstance(decoder, FusedDecoder):
             with torch.no_grad():
                 problem = decoder.settings_problem({})
@@ -106,9 +106,11 @@ def explain_layers(model: nn.Module) -> list[LayerReport]:
             last = dict(enumerate(decoder._lowbit_fusion.last_reasons.value or ()))
         else:
             why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
-            reasons, last = [why] * len(decoder.layers), {}
+            reasons, last = [why] * len(decoder.get_submodule(family.layers)), {}
         reports += [
-            LayerReport(f"{prefix}.layers.{i}".lstrip("."), reason is None, reason, last.get(i))
+            LayerReport(
+                f"{prefix}.{family.layers}.{i}".lstrip("."), reason is None, reason, last.get(i)
+            )
             for i, reason in enumerate(reasons)
         ]
     if reports:

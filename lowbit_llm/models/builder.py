@@ -1,31 +1,37 @@
 """Builds the ops of a decoder layer from its modules, for the functions in `families/`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..devices.probe import NATIVE, backend_of
-from ..kernels.structs import HIDDEN_BUFFER, LOGITS_BUFFER, Activation
+from ..formats import PackedWeight
+from ..kernels.structs import HIDDEN_BUFFER, SIDE_BUFFER, Activation, NormKind
 from ..nn.activations import native_activation
-from ..nn.experts import LowBitExperts
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitLinear
 from ..ops import definitions as ops
-from ..ops.definitions import Slice
-from ..state.layout import KV, Layout
+from ..ops.operands import Linear, Norm, Slice
+from ..state.layout import Layout
 from .family import Family
 from .lora import is_lora, lora_factors
 from .watch import Watch, Watched
 
-_FIRST_FREE_BUFFER = max(HIDDEN_BUFFER, LOGITS_BUFFER) + 1
+_FIRST_FREE_BUFFER = SIDE_BUFFER + 1
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether its class comes from the libraries whose behaviour the family files state."""
     return stock_class(module).__module__.startswith(("transformers.", "torch."))
+
+
+def is_packed(module: Any) -> bool:
+    linear = module.target
+    return isinstance(linear.base_layer if is_lora(linear) else linear, LowBitLinear)
 
 
 @dataclass
@@ -35,10 +41,29 @@ class Pending:
     width: int
     write: Callable[[Slice, bool], None]  # to a destination, adding to it or not
     # For a norm of other rows, which a projection can compute in passing.
-    norm_of: tuple[Slice, ops.Norm] | None = None
+    norm_of: tuple[Slice, Norm] | None = None
 
 
 Rows = Slice | Pending
+
+
+@dataclass
+class Common:
+    """What the builders of one decoder's layers share."""
+
+    family: Family
+    config: Any
+    decoder: Any
+    layout: Layout
+    watch: Watch | None = None
+    side: dict[str, Slice] = field(default_factory=dict)
+    # Layers then run their ops all together or not at all: they pass each other more than their
+    # output, or keep a state that their own forwards cannot read.
+    is_indivisible: bool = False
+
+    @property
+    def side_width(self) -> int:
+        return sum(columns.size for columns in self.side.values())
 
 
 class Builder:
@@ -47,28 +72,36 @@ class Builder:
     So the ops of a model that is not converted yet still show which projections belong together.
     """
 
-    def __init__(
-        self, family: Family, config: Any, layout: Layout, index: int, watch: Watch | None = None
-    ) -> None:
-        self.family, self.layout, self.index, self._watch = family, layout, index, watch
-        self.config: Any = Watched(config, "config", watch)
-        self.hidden = Slice(HIDDEN_BUFFER, 0, self.config.hidden_size)
+    def __init__(self, common: Common, index: int = 0) -> None:
+        self.common, self.family, self.layout = common, common.family, common.layout
+        self.config: Any = Watched(common.config, "config", common.watch)
+        self.decoder: Any = Watched(common.decoder, "", common.watch)
+        self.index, self.hidden = index, Slice(HIDDEN_BUFFER, 0, self.config.hidden_size)
         self.ops: list[ops.Op] = []
         self.problem: str | None = None
-        self.gates: list[str] = []  # the names of small projections that steer many outputs
-        self._free_buffer, self._is_last = _FIRST_FREE_BUFFER, False
-        self._adapted: set[str] = set()
+        self.is_complete = False  # it has come to the end of the layer
+        self.roots: dict[str, nn.Module] = {}  # the layer, and what it uses of the decoder
+        self.linears: dict[str, nn.Module] = {}
+        # For the quantizer: small weights whose error spreads far, and those that stay in float.
+        self.extra_bits: dict[nn.Module, int] = {}
+        self.routers: list[nn.Module] = []
+        self._free_buffer = _FIRST_FREE_BUFFER
 
-    def build(self, layer: nn.Module, is_last: bool = False) -> "Builder":
-        self._is_last = is_last
+    def build(self, layer: nn.Module, describe: Callable[["Builder", Any], object]) -> "Builder":
+        self.roots[""] = layer
         if elsewhere := [tensor.device for tensor in layer.parameters() if not tensor.is_cpu]:
             self.refuse(f"it is on {elsewhere[0]}")
         try:
-            self.family.layer(self, Watched(layer, "", self._watch))
+            describe(self, Watched(layer, "", self.common.watch))
+            self.is_complete = True
         except (AttributeError, ValueError) as error:
             self.refuse(str(error))
-        for path, module in layer.named_modules():
-            if not (is_stock(module) or path in self._adapted) or "forward" in vars(module):
+        modules = (
+            each for name, root in self.roots.items() for each in root.named_modules(prefix=name)
+        )
+        for path, module in modules:
+            is_known = is_stock(module) or (path in self.linears and is_lora(module))
+            if not is_known or "forward" in vars(module):
                 self.problem = f"its {path or 'forward'} has been replaced or wrapped"
                 break
         return self
@@ -76,10 +109,18 @@ class Builder:
     def refuse(self, reason: str) -> None:
         self.problem = self.problem or reason
 
-    def kv_spec(self, window: int | None = None) -> KV:
-        config = self.config
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return KV(config.num_key_value_heads, size, min(window or 0, 2**31 - 1))
+    def outer(self, name: str) -> Any:
+        """A module of the decoder whose work this layer's ops do."""
+        module = getattr(self.decoder, name)
+        self.roots[name], self.common.is_indivisible = module.target, True
+        if self.common.watch is not None:
+            self.common.watch.add_child(self.common.decoder, name)
+        return module
+
+    def side(self, name: str, width: int) -> Slice:
+        """Columns that all layers share. The family's `side_inputs` or an earlier op fills them."""
+        common, common.is_indivisible = self.common, True
+        return common.side.setdefault(name, Slice(SIDE_BUFFER, common.side_width, width))
 
     def new_rows(self, width: int) -> Slice:
         """They last until the next `residual`."""
@@ -93,95 +134,122 @@ class Builder:
         value.write(rows, False)
         return rows
 
-    def residual(self, update: Pending) -> None:
-        update.write(self.hidden, True)
+    def pending(self, width: int, op: Callable[[Slice, bool], ops.Op]) -> Pending:
+        return Pending(width, lambda destination, adds: self.ops.append(op(destination, adds)))
+
+    def sum(self, first: Pending, *others: Pending) -> Pending:
+        """Each is added in turn, so only the first may still have to read the residual."""
+
+        def write(destination: Slice, accumulate: bool) -> None:
+            first.write(destination, accumulate)
+            for each in others:
+                each.write(destination, True)
+
+        return Pending(first.width, write)
+
+    def residual(self, update: Pending, scale: float = 1.0) -> None:
+        (update if scale == 1 else self.combine(update, scale=scale)).write(self.hidden, True)
         self._free_buffer = _FIRST_FREE_BUFFER
 
-    def end_of_state(self) -> None:
-        """After a layer's last write to its stores. The model's last layer then drops tokens."""
-        if self._is_last:
-            self.ops.append(ops.Select(self._free_buffer))
+    def combine(self, value: Rows | None, gate: Slice | None = None, **settings: Any) -> Pending:
+        """Takes the settings of a Combine. The result has as many heads as either, each as wide."""
+        source = None if value is None else self.rows(value)
+        given = [each for each in (source, gate) if each is not None]
+        count, size = max(each.count for each in given), max(each.size for each in given)
+        return self.pending(
+            count * size,
+            lambda to, adds: ops.Combine(source, gate, to.heads(size), adds, **settings),
+        )
 
-    def linear(self, module: Any) -> ops.Linear:
+    def modify(self, heads: Slice, gate: Slice | None = None, **settings: Any) -> None:
+        """As `combine`, in place."""
+        self.ops.append(ops.Combine(heads, gate, heads, **settings))
+
+    def on_cpu(self, name: str, weight: PackedWeight) -> PackedWeight:
+        if (backend := backend_of(weight)) is not NATIVE:
+            self.refuse(f"its {name} runs on the {backend.name} back end")
+        return weight
+
+    def linear(self, module: Any, may_be_float: bool = False) -> Linear:
         name, linear, lora = module.path, module.target, None
+        self.linears[name] = linear
         if is_lora(linear):
-            self._adapted.add(name)
             try:
                 lora = lora_factors(linear)
             except ValueError as error:
                 self.refuse(str(error))
             linear = linear.base_layer
         weight = None
-        if not isinstance(linear, LowBitLinear):
+        if isinstance(linear, LowBitLinear):
+            weight = None if self.problem else self.on_cpu(name, linear.parsed())
+        elif not may_be_float:
             self.refuse(f"its {name} is not low-bit")
-        elif self.problem is None:
-            weight = linear.parsed()
-            if (backend := backend_of(weight)) is not NATIVE:
-                self.refuse(f"its {name} runs on the {backend.name} back end")
-        return ops.Linear(name, module.out_features, module.in_features, weight, linear.bias, lora)
+        return Linear(name, module.out_features, module.in_features, weight, linear.bias, lora)
 
-    def experts(self, module: Any, per_token: int) -> ops.Experts:
-        if not isinstance(module.target, LowBitExperts):
-            raise ValueError(f"its {module.path} are not low-bit")
-        described, parsed = module.target.describe(per_token)
-        gate_up, down = (
-            ops.Linear(
-                f"{module.path}.{name}", weight.rows, weight.columns, weight, parsed.biases[name]
-            )
-            for name, weight in parsed.weights.items()
-        )
-        sizes = described.count, per_token, described.hidden_size
-        return ops.Experts(gate_up, down, *sizes, Activation(described.activation))
-
-    def activation(self, module: Any) -> Activation:
+    def activation(self, function: Any) -> Activation:
         try:
-            return native_activation(module.target)
+            return native_activation(function.target if isinstance(function, Watched) else function)
         except ValueError as error:
             self.refuse(str(error))
             return Activation.SILU
 
-    def rms_norm(self, module: Any, is_gated: bool = False) -> ops.Norm:
-        """A gated norm multiplies by its plain weight in every family."""
-        kind = "RMSNormGated" if is_gated else "RMSNorm"
-        if not type(module.target).__name__.endswith(kind) or module.weight is None:
-            raise ValueError(f"its {module.path} is not a weighted RMS norm")
-        epsilon = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-        offset = 0.0 if is_gated else self.family.norm_weight_offset
-        return ops.Norm(module.weight, float(epsilon), offset)
+    def norm_of(self, module: Any, weight_offset: float | None = None) -> Norm:
+        """By default it has the family's offset, unless it is a gated norm or one of torch's."""
+        cls = stock_class(module.target)
+        kind = NormKind.LAYER if "LayerNorm" in cls.__name__ else NormKind.RMS
+        if kind == NormKind.RMS and "RMSNorm" not in cls.__name__:
+            self.refuse(f"its {module.path} is no RMS norm or layer norm")
+        if weight_offset is None:
+            is_plain = cls.__name__.endswith("Gated") or cls.__module__.startswith("torch.")
+            weight_offset = 0.0 if is_plain else self.family.norm_weight_offset
+        epsilon = module.first("variance_epsilon", "eps")
+        if epsilon is None:  # torch's defaults
+            epsilon = 1e-5 if kind == NormKind.LAYER else torch.finfo(torch.float32).eps
+        return Norm(module.first("weight"), epsilon, weight_offset, module.first("bias"), kind)
 
-    def norm(self, value: Rows, module: Any) -> Pending:
-        source, norm = self.rows(value), self.rms_norm(module)
-
-        def write(destination: Slice, accumulate: bool) -> None:
-            self.ops.append(ops.Normalize(source, norm, None, destination, accumulate))
-
-        return Pending(source.size, write, (source, norm))
-
-    def source_of(self, value: Rows) -> tuple[Slice, ops.Norm | None]:
-        """For an op that normalizes its own input."""
-        return (
-            value.norm_of
-            if isinstance(value, Pending) and value.norm_of
-            else (self.rows(value), None)
+    def norm(self, value: Rows, module: Any, weight_offset: float | None = None) -> Pending:
+        """Of each head by itself, if `value` has heads or the module has groups."""
+        if type(module.target) is nn.Identity:
+            return value if isinstance(value, Pending) else self.combine(value)
+        source, norm = self.rows(value), self.norm_of(module, weight_offset)
+        source = source.heads(size) if (size := module.first("group_size")) else source
+        result = self.pending(
+            source.width, lambda to, adds: ops.Normalize(source, norm, to.heads(source.size), adds)
         )
+        result.norm_of = (source, norm) if source.count == 1 else None
+        return result
+
+    def source_of(self, value: Rows) -> tuple[Slice, Norm | None]:
+        """For an op that normalizes its own input."""
+        if isinstance(value, Pending) and value.norm_of:
+            return value.norm_of
+        return self.rows(value), None
 
     def project(self, value: Rows, *modules: Any) -> Pending:
         """The outputs of the modules, side by side."""
         (source, norm), weights = self.source_of(value), tuple(map(self.linear, modules))
+        width = sum(each.rows for each in weights)
+        return self.pending(width, lambda to, adds: ops.Project(source, norm, weights, to, adds))
 
-        def write(destination: Slice, accumulate: bool) -> None:
-            self.ops.append(ops.Project(source, norm, weights, destination, accumulate))
+    def add_bits(self, count: int, *modules: Any) -> None:
+        self.extra_bits |= dict.fromkeys((module.target for module in modules), count)
 
-        return Pending(sum(each.rows for each in weights), write)
+    def float_project(self, source: Slice, module: Any, destination: Slice) -> None:
+        """For a small weight in float, into which any adapter is merged."""
+        linear = self.linear(module, may_be_float=True) if is_lora(module.target) else None
+        weight = module.weight if linear is None else module.base_layer.weight
+        if linear is not None and linear.lora:
+            weight = weight.detach() + linear.lora[1] @ linear.lora[0]
+        bias = module.first("bias") if linear is None else linear.bias
+        self.ops.append(ops.FloatProject(source, weight, bias, destination))
 
     def project_with_gates(self, value: Rows, modules: list[Any], gates: list[Any]) -> Slice:
         """As `project`. The gates come last; they are small, and may have been left in float."""
 
         def is_float(module: Any) -> bool:
-            is_plain = type(module.target) is nn.Linear and module.bias is None
-            return is_plain and module in gates and self.problem is None
+            return module in gates and not is_packed(module) and self.problem is None
 
-        self.gates += [gate.path for gate in gates]
+        self.add_bits(3, *gates)
         if not any(map(is_float, gates)):
             return self.rows(self.project(value, *modules, *gates))
         source, offset = self.rows(value), 0
@@ -191,7 +259,7 @@ class Builder:
                 part = Slice(output.buffer, offset, sum(each.out_features for each in together))
                 offset += part.size
                 if in_float:
-                    self.ops.append(ops.FloatProject(source, together[0].weight, part))
+                    self.float_project(source, together[0], part)
                 else:
                     self.project(source, *together).write(part, False)
         return output

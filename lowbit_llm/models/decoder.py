@@ -1,8 +1,9 @@
 """The forwards that route a decoder and its layers to native code, call by call."""
 
-import os
-import threading
+import re
+import sys
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,33 +15,23 @@ from transformers.utils import logging
 
 from ..kernels.memory import return_freed_memory
 from ..nn.batch_state import BatchState
-from ..nn.cache import adopt
+from ..nn.cache import adopt, disown
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..nn.extend import Transient
 from ..nn.recurrent_layer import RecurrentLayer
+from ..state.layout import Layout
 from ..state.program_state import Advance
-from .family import Family
-from .packed_call import PackedCall, Rotary
+from .family import Family, Inputs
+from .packed_call import PackedCall
 from .padding import as_padding_mask, padding_problem
 from .plan import DecoderPlan
+from .rotary import Rotary, as_halves, rotary_tables
 
 logger = logging.get_logger("transformers.lowbit_llm")
 
-# Dynamic and LongRoPE modules rewrite their frequencies in each call.
-_rotary_lock = threading.Lock()
-
-
-def _renew_rotary_lock() -> None:
-    """The thread that held it when the process forked does not exist in the child."""
-    global _rotary_lock
-    _rotary_lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_rotary_lock)
-
 _EXACT_ATTENTION = (None, "sdpa", "eager")
 _CHECKPOINTING = "gradient checkpointing is on"
+_RANDOM_IN_TRAINING = re.compile("dropout|pdrop|jitter")  # in the names of a config's fields
 
 
 @dataclass
@@ -52,7 +43,7 @@ class _LayerRoute:
     advances: list[Advance]
     cache: Cache | None
     reasons: list[str | None]
-    rotary_count: int
+    tables: list[Rotary]
 
     def own_forward(self, index: int) -> AbstractContextManager[None]:
         if self.cache is not None and isinstance(layer := self.cache.layers[index], RecurrentLayer):
@@ -60,28 +51,31 @@ class _LayerRoute:
         return nullcontext()
 
 
+_route: ContextVar[_LayerRoute | None] = ContextVar("route", default=None)
+
+
 class FusedLayer(nn.Module):
-    def forward(
-        self, hidden_states: torch.Tensor, *args: Any, lowbit_route: Any = None, **kwargs: Any
-    ) -> Any:
-        route: _LayerRoute | None = lowbit_route
-        if route is None:
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        route = _route.get()
+        if route is None or self not in route.plan.layers:
             return super().forward(hidden_states, *args, **kwargs)
-        index = route.plan.layers.index(self)
+        index, family = route.plan.layers.index(self), route.plan.family
         # Gradients can begin in an earlier layer, such as one with an adapter.
         if route.reasons[index] or (hidden_states.requires_grad and torch.is_grad_enabled()):
+            if route.plan.is_indivisible:
+                raise ValueError(
+                    "A hook made a layer's input need gradients, which this model's fused layers "
+                    "cannot give. Call model.enable_input_require_grads() first."
+                )
             with route.own_forward(index):
                 return super().forward(hidden_states, *args, **kwargs)
-        rotary = [kwargs["position_embeddings"]] * route.rotary_count
-        hidden = hidden_states.detach().clone()
-        return route.call.run(route.plan.layer_programs[index], route.advances, hidden, rotary)
-
-
-def _rotary_positions(rotary: nn.Module, position_ids: torch.Tensor) -> torch.Tensor:
-    """M-RoPE takes three axes, which are equal for text. A fourth before them counts the tokens."""
-    if position_ids.dim() == 3:
-        return position_ids[1:] if len(position_ids) == 4 else position_ids
-    return position_ids.expand(3, -1, -1) if hasattr(rotary, "mrope_section") else position_ids
+        tables = route.tables
+        if (own := kwargs.get("position_embeddings")) is not None:
+            kinds = len(tables) - bool(family.query_scale)
+            tables = [as_halves(family, own)] * kinds + tables[kinds:]
+        program, hidden = route.plan.layer_programs[index], hidden_states.detach().clone()
+        output = route.call.run(program, route.advances, hidden, tables)
+        return (output, None) if family.layer_gives_pair else output
 
 
 def _packs_sequences(position_ids: torch.Tensor) -> bool:
@@ -105,31 +99,28 @@ class FusedDecoder(nn.Module):
     """For a model such as LlamaModel: embedding, layers, rotary embedding and final norm."""
 
     config: Any
-    embed_tokens: nn.Module
-    layers: nn.ModuleList
-    rotary_emb: nn.Module
-    norm: nn.Module
-    gradient_checkpointing: bool
 
     _lowbit_fusion: Fusion
 
     def fusion_plan(self) -> DecoderPlan:
         fusion = self._lowbit_fusion
         plan = fusion.plan.value
-        if plan is None or not plan.fits(self.layers, self.config):
-            plan = DecoderPlan(self.layers, self.config, fusion.family, fusion.int8_cache)
-            fusion.plan.value = plan
+        if plan is None or not plan.fits(self.config):
+            plan = fusion.plan.value = DecoderPlan(self, fusion.family, Layout(fusion.int8_cache))
         return plan  # type: ignore[no-any-return]
 
     def rotary_tables(self, position_ids: torch.Tensor) -> list[Rotary]:
-        """The model's own cos and sin, so that every kind of scaling stays its business."""
-        like = torch.empty(0, dtype=torch.float32)
-        positions = _rotary_positions(self.rotary_emb, position_ids)
-        with _rotary_lock:
-            return [
-                self.rotary_emb(like, positions, *([] if kind is None else [kind]))
-                for kind in self._lowbit_fusion.family.rotary_kinds(self.config)
-            ]
+        return rotary_tables(self, self._lowbit_fusion.family, position_ids)
+
+    def own_layout(self) -> Layout | None:
+        """That of the stores which a new cache should have, or None for transformers' own."""
+        plan = self.fusion_plan()
+        is_stuck = plan.is_indivisible and (self.settings_problem({}) or any(plan.reasons_now()))
+        return plan.layout if plan.uses_own_state and not is_stuck else None
+
+    @property
+    def _is_checkpointing(self) -> bool:
+        return self.training and vars(self).get("gradient_checkpointing", False)
 
     def settings_problem(self, options: dict[str, Any]) -> str | None:
         """Why the model's mode, or the options of a call, need every layer's own forward."""
@@ -144,16 +135,17 @@ class FusedDecoder(nn.Module):
             return "attention is not causal"
         if options.get("cu_seq_lens_q") is not None:
             return "the input packs several sequences into one row"
-        dropouts = self._lowbit_fusion.family.dropouts
-        if self.training and any(getattr(config, name) for name in dropouts):
+        if options.get("return_shared_kv_states"):
+            return "the shared keys and values were asked for"
+        if self.training and any(
+            value for name, value in vars(config).items() if _RANDOM_IN_TRAINING.search(name)
+        ):
             return "dropout is active in training mode"
-        if self.training and self.gradient_checkpointing:
-            return _CHECKPOINTING
-        return None
+        return _CHECKPOINTING if self._is_checkpointing else None
 
     def _checkpointed(self, **inputs: Any) -> Any:
         """Makes no plan, which would copy the adapters after every step and then not be used."""
-        self._lowbit_fusion.last_reasons.value = [_CHECKPOINTING] * len(self.layers)
+        self._lowbit_fusion.last_reasons.value = [_CHECKPOINTING] * self.config.num_hidden_layers
         # Each pass leaves holes between its checkpoints that add up to more than the weights.
         return_freed_memory()
         output = super().forward(use_cache=False, **inputs)
@@ -175,7 +167,9 @@ class FusedDecoder(nn.Module):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         old_name = kwargs.pop("past_key_values", None)
         cache = old_name if cache is None else cache
-        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds.float()
+        family = self._lowbit_fusion.family
+        embedding = self.get_submodule(family.embedding)
+        hidden = embedding(input_ids) if inputs_embeds is None else inputs_embeds.float()
         if hidden.dim() != 3 or 0 in hidden.shape:
             raise ValueError(
                 f"The input must be [batch, tokens] with at least one token, "
@@ -183,16 +177,19 @@ class FusedDecoder(nn.Module):
             )
         batch, tokens, _ = hidden.shape
         use_cache = self.config.use_cache if use_cache is None else use_cache
-        use_cache = use_cache and not (self.training and self.gradient_checkpointing)
-        if self.training and self.gradient_checkpointing and cache is None:
-            inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
-            return self._checkpointed(inputs_embeds=hidden, **inputs, **kwargs)
+        use_cache = use_cache and not self._is_checkpointing
+        # Side inputs are looked up by id, in the model's own forward too.
+        by_id = input_ids is not None and family.side_inputs is not None
+        inputs = {"input_ids": input_ids} if by_id else {"inputs_embeds": hidden}
+        inputs |= {"attention_mask": attention_mask, **kwargs}
+        if self._is_checkpointing and cache is None:
+            return self._checkpointed(position_ids=position_ids, **inputs)
         plan = self.fusion_plan()
 
         keeps_cache = cache is not None or use_cache
         own_cache = DynamicCache() if cache is None else cache
         state = adopt(own_cache, plan.layout) if plan.uses_own_state else None
-        problem, call = self.settings_problem(kwargs), None
+        problem, call, reasons = self.settings_problem(kwargs), None, plan.reasons_now()
         if state is None:
             problem = problem or f"the cache is a {type(own_cache).__name__} of float tensors"
         else:
@@ -204,43 +201,64 @@ class FusedDecoder(nn.Module):
                 position_ids = None if mask_problem else call.positions()
             elif attention_mask is None and not keeps_cache and _packs_sequences(position_ids):
                 problem = problem or "the input packs several sequences into one row"
-        if hidden.requires_grad and torch.is_grad_enabled():
+            if plan.side_width and not (problem or any(reasons)):
+                given = Inputs(input_ids, hidden, kwargs, call.pack, call.sequences)
+                call.side = plan.side_rows(self, given)
+        flows = (hidden, call and call.side)
+        if torch.is_grad_enabled() and any(
+            each is not None and each.requires_grad for each in flows
+        ):
             problem = problem or "the input needs gradients"
-        reasons = [reason or problem for reason in plan.reasons_now()]
+        reasons = [reason or problem for reason in reasons]
         self._report(reasons, plan)
+        if state is not None and plan.is_indivisible and reasons[0]:
+            disown(own_cache, self.config, reasons[0])
+            state = None
 
-        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, **kwargs}
-        inputs |= {"inputs_embeds": hidden, "use_cache": use_cache, CACHE_ARGUMENT: cache}
+        inputs |= {"position_ids": position_ids, "use_cache": use_cache, CACHE_ARGUMENT: cache}
         if state is None or call is None:
             return super().forward(**inputs)
+        tables = [] if position_ids is None else self.rotary_tables(position_ids)
         wants_states = kwargs.get("output_hidden_states", self.config.output_hidden_states)
-        if plan.program is None or any(reasons) or wants_states or plan.layers_have_hooks():
-            rotary_count = len(self._lowbit_fusion.family.rotary_kinds(self.config))
+        # Qwen3-VL's loop adds image features between its first layers.
+        needs_loop = wants_states or kwargs.get("deepstack_visual_embeds") is not None
+        if plan.program is None or any(reasons) or needs_loop or plan.layers_have_hooks():
+            inputs.pop("logits_to_keep", None)  # Gemma 4's loop would drop tokens on the way
             with state.advancing(tokens, can_log=not any(reasons)) as advances:
-                route = _LayerRoute(plan, call, advances, cache, reasons, rotary_count)
-                return super().forward(**inputs, lowbit_route=route)
+                token = _route.set(_LayerRoute(plan, call, advances, cache, reasons, tables))
+                try:
+                    return super().forward(**inputs)
+                finally:
+                    _route.reset(token)
 
-        assert position_ids is not None
-        is_private = inputs_embeds is None and not self.embed_tokens._forward_hooks
-        hidden = hidden if is_private else hidden.detach().clone()
+        if family.start:
+            hidden = family.start(self, hidden).detach()
+        elif inputs_embeds is not None or embedding._forward_hooks:
+            hidden = hidden.detach().clone()
         with state.advancing(tokens, can_log=True) as advances:
-            hidden = call.run(plan.program, advances, hidden, self.rotary_tables(position_ids))
-        is_moe = hasattr(self.config, "output_router_logits")
-        output = (MoeModelOutputWithPast if is_moe else BaseModelOutputWithPast)(
-            self.norm(hidden), cache
-        )
+            hidden = call.run(plan.program, advances, hidden, tables)
+        output = self._output_class()(self.get_submodule(family.final)(hidden), cache)
         as_dict = kwargs.get("return_dict", self.config.return_dict)
         return output.to_tuple() if as_dict is False else output
+
+    def _output_class(self) -> Any:
+        if name := self._lowbit_fusion.family.output_class:
+            return getattr(sys.modules[type(self).__module__], name)
+        is_moe = hasattr(self.config, "output_router_logits")
+        return MoeModelOutputWithPast if is_moe else BaseModelOutputWithPast
 
     def _packed_call(
         self, state: BatchState, mask: Any, tokens: int, plan: DecoderPlan
     ) -> tuple[PackedCall, str | None]:
         """And why the ops cannot apply the mask, if they cannot. Every slot is then a token."""
+        ahead = None
         if isinstance(mask, dict):
             window = getattr(self.config, "sliding_window", None)
-            mask = as_padding_mask(mask, window, state.slots, tokens)
+            mask, ahead = as_padding_mask(mask, window, state.slots, tokens)
         problem = padding_problem(state, mask, tokens)
-        return PackedCall(state, None if problem else mask, tokens, plan.chunk_tokens), problem
+        return PackedCall(
+            state, None if problem else mask, tokens, plan.chunk_tokens, ahead
+        ), problem
 
     def _report(self, reasons: list[str | None], plan: DecoderPlan) -> None:
         """What held when the model was loaded has been said then."""

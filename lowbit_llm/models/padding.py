@@ -1,4 +1,4 @@
-"""Which attention masks say no more than where the padding is, and so suit the ops."""
+"""Which attention masks suit the ops: those that mark only padding and images."""
 
 from typing import Any
 
@@ -12,41 +12,55 @@ def _allowed(mask: torch.Tensor) -> torch.Tensor:
     return mask if mask.dtype == torch.bool else mask == 0
 
 
-def _is_causal(mask: torch.Tensor, real: torch.Tensor, reach: int) -> bool:
-    """Whether mask [batch, 1, tokens, slots] lets each token see the real ones within `reach`."""
-    tokens, slots = mask.shape[2:]
-    past = slots - tokens
-    for start, end in chunk_bounds(tokens):
-        rows = mask[:, :, start:end]
-        if rows.dtype != torch.bool and not ((rows == 0) | (rows < -1e4)).all():
-            return False
-        queries, keys = torch.arange(past + start, past + end)[:, None], torch.arange(slots)
-        expected = (keys <= queries) & (keys > queries - reach) & real[:, None, None]
-        is_padding = ~real[:, None, past + start : past + end, None]
-        if not ((_allowed(rows) == expected) | is_padding).all():
-            return False
-    return True
+def _tokens_ahead(mask: torch.Tensor, real: torch.Tensor, reach: int) -> torch.Tensor | None:
+    """[batch, tokens]: how many of the next tokens each sees, by mask [batch, 1, tokens, slots].
 
-
-def as_padding_mask(masks: dict[str, Any], window: int | None, past: int, tokens: int) -> Any:
-    """The 2-D mask or None that a multimodal model's masks by layer type come to, if they do.
-
-    Otherwise, as when an image's tokens see each other, it returns `masks`.
+    None unless each sees just those, and the real tokens within `reach` up to itself.
     """
+    tokens, slots = mask.shape[2:]
+    past, counts = slots - tokens, []
+    for start, end in chunk_bounds(tokens):
+        rows = mask[:, 0, start:end]
+        if rows.dtype != torch.bool and not ((rows == 0) | (rows < -1e4)).all():
+            return None
+        queries, keys = torch.arange(past + start, past + end)[:, None], torch.arange(slots)
+        allowed, is_real = _allowed(rows), real[:, past + start : past + end, None]
+        counts.append((allowed & (keys > queries) & is_real).sum(-1, keepdim=True))
+        expected = (keys <= queries + counts[-1]) & (keys > queries - reach) & real[:, None]
+        if not ((allowed == expected) | ~is_real).all():
+            return None
+    ahead = torch.cat(counts, dim=1)[..., 0]
+    return ahead if (ahead.diff() >= -1).all() else None
+
+
+def as_padding_mask(
+    masks: dict[str, Any], window: int | None, past: int, tokens: int
+) -> tuple[Any, torch.Tensor | None]:
+    """The 2-D mask or None that a multimodal model's masks by layer type come to, or else `masks`.
+
+    With it come the tokens that each sees ahead, if any does: [batch, tokens, 2], as in Ahead.
+    """
+    kinds = {"full_attention": past + tokens, "sliding_attention": window or past + tokens}
     full, slots = masks.get("full_attention"), past + tokens
-    if masks.keys() - {"full_attention", "sliding_attention"} or "full_attention" not in masks:
-        return masks
     given = [mask for mask in masks.values() if mask is not None]
-    if not all(
-        torch.is_tensor(m) and m.dim() == 4 and m.shape[2:] == (tokens, slots) for m in given
-    ):
-        return masks
+    fits = all(
+        torch.is_tensor(m) and m.dim() == 4 and m.shape[1:] == (1, tokens, slots) for m in given
+    )
+    if masks.keys() - kinds.keys() or "full_attention" not in masks or not fits:
+        return masks, None
     real = torch.ones(1, slots, dtype=torch.bool) if full is None else _allowed(full[:, 0, -1])
-    for kind, mask in masks.items():
-        reach = window if kind == "sliding_attention" and window else slots
-        if not (real.all() and reach >= slots if mask is None else _is_causal(mask, real, reach)):
-            return masks
-    return None if real.all() else real
+    counts = []
+    for kind, reach in kinds.items():
+        if masks.get(kind) is not None:
+            ahead = _tokens_ahead(masks[kind], real, reach)
+        else:
+            is_plain = kind not in masks or (real.all() and reach >= slots)
+            ahead = torch.zeros(1, tokens, dtype=torch.long) if is_plain else None
+        if ahead is None:
+            return masks, None
+        counts.append(ahead)
+    both = torch.stack(torch.broadcast_tensors(*counts), dim=-1)
+    return None if real.all() else real, both if both.any() else None
 
 
 def padding_problem(batch: BatchState, mask: object, tokens: int) -> str | None:

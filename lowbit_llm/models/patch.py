@@ -6,22 +6,21 @@ from typing import Any
 from torch import nn
 
 from ..nn.extend import extend, restore
-from ..nn.same_bits import SameBitsLinear, SameBitsNorm
+from ..nn.same_bits import SameBitsLinear
 from . import find_family
 from .builder import is_stock
 from .decoder import FusedDecoder, FusedLayer, Fusion
 from .family import Family
-
-_DECODER_PARTS = {"embed_tokens", "layers", "rotary_emb", "norm"}
+from .fused_rows import FusedRows, RowFusion
 
 
 def find_decoders(model: nn.Module) -> Iterator[tuple[str, Any, Family]]:
     """A checkpoint's own code may reuse a `model_type` for other arithmetic, so it is left out."""
     for name, module in model.named_modules():
-        if module._modules.keys() >= _DECODER_PARTS and is_stock(module):
-            family = find_family(getattr(getattr(module, "config", None), "model_type", ""))
-            if family is not None:
-                yield name, module, family
+        family = find_family(getattr(vars(module).get("config"), "model_type", ""))
+        parts = family and {family.embedding, family.layers, family.final}
+        if family and parts and module._modules.keys() >= parts and is_stock(module):
+            yield name, module, family
 
 
 def keep_soft_caps(model: nn.Module) -> None:
@@ -36,10 +35,11 @@ def fuse(model: nn.Module, int8_cache: bool) -> None:
     for _, decoder, family in list(find_decoders(model)):
         extend(decoder, FusedDecoder)
         decoder._lowbit_fusion = Fusion(family, int8_cache)
-        for layer in decoder.layers:
+        for layer in decoder.get_submodule(family.layers):
             extend(layer, FusedLayer)
-        extend(decoder.norm, SameBitsNorm)
-        decoder.norm._lowbit_weight_offset = family.norm_weight_offset
+        for module in map(decoder.get_submodule, (family.final, *family.outer_norms)):
+            extend(module, FusedRows)
+            module._lowbit_rows = RowFusion(family, decoder.config)
         head = getattr(model, "lm_head", None)
         if type(head) is nn.Linear:
             extend(head, SameBitsLinear)
@@ -47,5 +47,5 @@ def fuse(model: nn.Module, int8_cache: bool) -> None:
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, FusedDecoder | FusedLayer | SameBitsNorm | SameBitsLinear):
+        if isinstance(module, FusedDecoder | FusedLayer | FusedRows | SameBitsLinear):
             restore(module)

@@ -1,19 +1,23 @@
 """A decoder's ops, layer by layer, and which of its layers can run them in a given call."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..kernels.chunks import CHUNK_TOKENS, MOE_CHUNK_TOKENS
-from ..ops.definitions import RoutedExperts
+from ..kernels.library import empty_floats
+from ..kernels.structs import SIDE_BUFFER
+from ..ops import definitions as ops
 from ..ops.lowering import Segment
 from ..ops.native import NativeProgram
 from ..private_names import global_forward_hooks
 from ..state.layout import Layout
-from .builder import Builder
-from .family import Family
+from .builder import Builder, Common
+from .family import Family, Inputs
 from .lora import AdapterWatch
 from .watch import Watch, Watched
 
@@ -32,37 +36,56 @@ def has_hooks(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def build_layers(
-    layers: nn.ModuleList, config: Any, family: Family, layout: Layout, watch: Watch | None = None
-) -> list[Builder]:
-    used = list(layers)[: Watched(config, "config", watch).num_hidden_layers]
-    return [
-        Builder(family, config, layout, index, watch).build(layer, is_last=index == len(used) - 1)
-        for index, layer in enumerate(used)
-    ]
+def build_layers(common: Common) -> list[Builder]:
+    depth = Watched(common.config, "config", common.watch).num_hidden_layers
+    layers = list(getattr(common.decoder, common.family.layers))[:depth]
+    common.layout.depth = len(layers)
+    return [Builder(common, i).build(layer, common.family.layer) for i, layer in enumerate(layers)]
 
 
-def _state_problem(builders: list[Builder], layout: Layout, config: Any) -> str | None:
-    """Layers on their own forward keep their state in our stores too, so each needs one."""
-    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+def _add_select(builders: list[Builder]) -> None:
+    """After the model's last write to its stores, only the tokens that need logits go on."""
+    for builder in reversed(builders):
+        ends = [i + 1 for i, op in enumerate(builder.ops) if isinstance(op, ops.STATEFUL)]
+        if ends:
+            used = (each.buffer for op in builder.ops[: ends[-1]] for each in op.slices())
+            builder.ops.insert(ends[-1], ops.Select(max(SIDE_BUFFER, *used) + 1))
+            return
+
+
+def _state_problem(builders: list[Builder], common: Common) -> str | None:
+    """Layers on their own forward keep their state in our stores too, so each needs its own."""
+    layout, kinds = (
+        common.layout,
+        dict(enumerate(getattr(common.config, "layer_types", None) or ())),
+    )
+    usual = {replace(spec, window=0) for spec in layout.pools}
     for builder in builders:
-        if builder.index in layout.layers:
+        if builder.is_complete or builder.index in layout.kv:
             continue
-        if kinds.get(builder.index) == "linear_attention":
+        is_attention = kinds.get(builder.index) in (None, "full_attention", "sliding_attention")
+        if not is_attention or len(usual) != 1:
             return f"the state of layer {builder.index} is unknown: {builder.problem}"
-        layout.add_kv(builder.index, builder.kv_spec())
+        layout.add_kv(builder.index, *usual)
     return layout.problem
 
 
 class DecoderPlan:
-    def __init__(self, layers: nn.ModuleList, config: Any, family: Family, int8: bool) -> None:
-        self._source, self._config = layers, config
-        self._watch, self._adapters = Watch(layers), AdapterWatch(layers)
-        self.layout = Layout(int8)
-        builders = build_layers(layers, config, family, self.layout, self._watch)
-        self.layers = list(layers)[: len(builders)]
-        self.is_on_cpu = all(tensor.is_cpu for tensor in layers.parameters())
-        state_problem = _state_problem(builders, self.layout, config)
+    def __init__(self, decoder: nn.Module, family: Family, layout: Layout) -> None:
+        self.family, self.layout, self._config = family, layout, decoder.config
+        self._watch, self._adapters = Watch(), AdapterWatch(decoder)
+        self._watch.add_child(decoder, family.layers)
+        # A plan that held its decoder would keep the weights alive until a garbage collection.
+        common = Common(family, self._config, weakref.proxy(decoder), layout, self._watch)
+        builders = build_layers(common)
+        _add_select(builders)
+        self.layers = [builder.roots[""] for builder in builders]
+        self.is_indivisible, self._side = common.is_indivisible, common.side
+        self.side_width = common.side_width
+        self.is_on_cpu = all(
+            tensor.is_cpu for layer in self.layers for tensor in layer.parameters()
+        )
+        state_problem = _state_problem(builders, common)
         self.uses_own_state = self.is_on_cpu and state_problem is None
 
         self.segments: dict[int, Segment] = {}
@@ -73,32 +96,48 @@ class DecoderPlan:
                     self.segments[index] = Segment(builder.ops)
             except ValueError as reason:
                 self.reasons[index] = str(reason)
-        self.layer_programs = {
-            index: NativeProgram([segment], self.layout) for index, segment in self.segments.items()
-        }
+        self.layer_programs = {i: self.program_of([each]) for i, each in self.segments.items()}
         is_whole = bool(builders) and not any(self.reasons)
-        self.program = NativeProgram([*self.segments.values()], self.layout) if is_whole else None
-        is_moe = any(isinstance(op, RoutedExperts) for builder in builders for op in builder.ops)
+        self.program = self.program_of([*self.segments.values()]) if is_whole else None
+        is_moe = any(isinstance(op, ops.RoutedExperts) for each in builders for op in each.ops)
         self.chunk_tokens = MOE_CHUNK_TOKENS if is_moe else CHUNK_TOKENS
 
-        self._parts = [list(layer.modules())[1:] for layer in self.layers]
-        self._parameters = [list(layer.parameters()) for layer in self.layers]
+        roots = [builder.roots.values() for builder in builders]
+        self._parts = [[m for root in each for m in root.modules()][1:] for each in roots]
+        self._parameters = [[p for root in each for p in root.parameters()] for each in roots]
         self._hook_tables = [
             table
-            for module in layers.modules()
+            for module in (*self.layers, *(part for parts in self._parts for part in parts))
             for table in (module._forward_hooks, module._forward_pre_hooks)
         ]
 
-    def fits(self, layers: nn.ModuleList, config: Any) -> bool:
+    def program_of(self, segments: Sequence[Segment]) -> NativeProgram:
+        return NativeProgram(segments, self.layout, self.side_width)
+
+    def fits(self, config: Any) -> bool:
         return (
-            layers is self._source
-            and config is self._config
-            and self._watch.is_unchanged()
-            and self._adapters.is_unchanged()
+            config is self._config and self._watch.is_unchanged() and self._adapters.is_unchanged()
         )
+
+    def side_rows(self, decoder: nn.Module, inputs: Inputs) -> torch.Tensor | None:
+        """A call's side buffer, with the family's inputs in their columns."""
+        if not self.side_width:
+            return None
+        side = empty_floats(sum(count for _, count in inputs.sequences), self.side_width)
+        given = self.family.side_inputs(decoder, inputs) if self.family.side_inputs else {}
+        for name, rows in given.items():
+            side.narrow(1, self._side[name].offset, self._side[name].size).copy_(rows)
+        return side
 
     def reasons_now(self) -> list[str | None]:
         """For each layer, why it must run its own forward in this call, if it must."""
+        reasons = self._own_reasons()
+        if self.is_indivisible and any(reasons):
+            index, first = next((i, reason) for i, reason in enumerate(reasons) if reason)
+            return [reason or f"it depends on layer {index}, where {first}" for reason in reasons]
+        return reasons
+
+    def _own_reasons(self) -> list[str | None]:
         reasons = list(self.reasons)
         look_for_hooks = any(self._hook_tables) or has_hooks(())
         if not look_for_hooks and not torch.is_grad_enabled():

@@ -1,104 +1,181 @@
 """A fused decoder with its embedding and head: from token ids to logits in one list of ops."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..devices.probe import NATIVE, backend_of
-from ..kernels.structs import HIDDEN_BUFFER, LOGITS_BUFFER
+from ..kernels.library import empty_floats
+from ..kernels.structs import HIDDEN_BUFFER
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitEmbedding, LowBitLinear
-from ..nn.packed_module import PackedModule
-from ..nn.same_bits import SameBitsNorm, norm_epsilon
-from ..ops import definitions as ops
+from ..ops.definitions import Embed
 from ..ops.lowering import Segment
-from ..ops.native import NativeProgram
-from .builder import is_stock
+from ..ops.native import Ahead, RotaryTables, Span
+from ..ops.operands import Linear, Slice
+from .builder import Common, is_stock
 from .decoder import FusedDecoder
+from .family import Inputs
+from .fused_rows import FusedRows, output_segment
 from .plan import has_hooks
+from .watch import Watched
+
+# Multimodal model types that, given only text, are their decoder and the head of its family.
+_WRAPPERS = {
+    *("gemma3", "gemma4", "gemma4_unified", "idefics3", "kimi_k25", "lfm2_vl", "lfm3_vl"),
+    *("mistral3", "muse_glimmer", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("qwen4", "qwen4_exp", "qwen4_moe", "smolvlm"),
+}
 
 
 def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     is_own = type(module).forward is kind.forward and "forward" not in vars(module)
-    return is_own and not has_hooks([module])
-
-
-def _as_linear(module: PackedModule, name: str) -> ops.Linear:
-    if backend_of(weight := module.parsed()) is not NATIVE:
-        raise ValueError(f"its {name} runs on the {backend_of(weight).name} back end")
-    return ops.Linear(name, weight.rows, weight.columns, weight, module._parameters.get("bias"))
-
-
-def _embedding_op(decoder: Any, hidden: ops.Slice) -> ops.Op:
-    embedding, scale = decoder.embed_tokens, decoder._lowbit_fusion.family.embedding_scale
-    is_scaled = scale is not None and hasattr(embedding, scale) and is_stock(embedding)
-    acts_as = stock_class(embedding) if is_scaled else LowBitEmbedding
-    if not isinstance(embedding, LowBitEmbedding) or not _acts_as(embedding, acts_as):
-        raise ValueError("its embedding does more than look rows up")
-    factor = getattr(embedding, scale) if is_scaled else None
-    return ops.Embed(_as_linear(embedding, "embedding"), factor, hidden)
-
-
-def _head_op(decoder: Any, head: Any, hidden: ops.Slice) -> ops.Op:
-    if not (_acts_as(decoder.norm, SameBitsNorm) and _acts_as(head, LowBitLinear)):
-        raise ValueError("its final norm or its head does more than its op")
-    norm = ops.Norm(
-        decoder.norm.weight, norm_epsilon(decoder.norm), decoder.norm._lowbit_weight_offset
-    )
-    weight = _as_linear(head, "head")
-    return ops.Project(hidden, norm, (weight,), ops.Slice(LOGITS_BUFFER, 0, weight.rows))
-
-
-def _segment_or_none(make_op: Any, *arguments: Any) -> list[Segment]:
-    """Without one, the module is called. That gives the same bits, a little later."""
-    try:
-        return [Segment([make_op(*arguments)])]
-    except ValueError:
-        return []
+    return is_own and not has_hooks(module.modules())
 
 
 class TextModel:
-    def __init__(self, decoder: FusedDecoder, head: nn.Module, soft_cap: float | None) -> None:
-        self.decoder, self.head, self.soft_cap = decoder, head, soft_cap
-        self.plan = decoder.fusion_plan()
-        if self.plan.program is None:
+    """Where the embedding or the head has no op, its module is called, with the same bits."""
+
+    def __init__(self, decoder: FusedDecoder, head: nn.Module, config: Any) -> None:
+        """`config` is the whole model's."""
+        self.decoder, self.head, self.config = decoder, head, config
+        self.plan = plan = decoder.fusion_plan()
+        if plan.program is None:
             raise ValueError("The model was changed in the middle of a reply. Ask again.")
-        hidden = ops.Slice(HIDDEN_BUFFER, 0, self.plan.program.hidden_size)
-        self._embedding = _segment_or_none(_embedding_op, decoder, hidden)
-        body = [*self._embedding, *self.plan.segments.values()]
-        end = _segment_or_none(_head_op, decoder, head, hidden)
-        self.layers = NativeProgram(body, self.plan.layout)
-        self.with_head = NativeProgram(body + end, self.plan.layout) if end else None
+        self._embedding = decoder.get_submodule(plan.family.embedding)
+        self._final = decoder.get_submodule(plan.family.final)
+        self._hidden_size, layers = plan.program.hidden_size, [*plan.segments.values()]
+        first, last = self._embedding_segments(), self._head_segments()
+        self._looks_up_ids, self._has_head = bool(first), bool(last)
+        # By whether they start from token ids, and whether they end with the head.
+        self.programs = {
+            (from_ids, with_head): plan.program_of(first * from_ids + layers + last * with_head)
+            for from_ids in {False, self._looks_up_ids}
+            for with_head in {False, self._has_head}
+        }
         self._first_weight = next(decoder.parameters()).detach()
         self._address = self._first_weight.data_ptr()
+
+    def _embedding_segments(self) -> list[Segment]:
+        embedding, family = self._embedding, self.plan.family
+        scale = (
+            getattr(embedding, family.embedding_scale or "", None) if is_stock(embedding) else None
+        )
+        acts_as = LowBitEmbedding if scale is None else stock_class(embedding)
+        if not isinstance(embedding, LowBitEmbedding) or not _acts_as(embedding, acts_as):
+            return []
+        if family.start or backend_of(weight := embedding.parsed()) is not NATIVE:
+            return []
+        table = Linear("embedding", weight.rows, weight.columns, weight)
+        with suppress(ValueError):
+            return [Segment([Embed(table, scale, Slice(HIDDEN_BUFFER, 0, self._hidden_size))])]
+        return []
+
+    def _head_segments(self) -> list[Segment]:
+        family, head = self.plan.family, Watched(self.head, "head", None)
+        if _acts_as(self._final, FusedRows) and _acts_as(self.head, LowBitLinear):
+            common = Common(family, self.decoder.config, None, self.plan.layout)
+            with suppress(ValueError):
+                return [
+                    output_segment(
+                        common, self._final, lambda b, m: b.project(family.ending(b, m), head)
+                    )
+                ]
+        return []
 
     def has_moved(self) -> bool:
         """Sending a model to another process moves all its tensors to shared memory."""
         return self._first_weight.data_ptr() != self._address
 
-    def embed(self, ids: list[int]) -> torch.Tensor | None:
-        """None if the programs begin with the embedding."""
-        if self._embedding:
+    def embed(self, ids: list[int]) -> torch.Tensor:
+        """[tokens, size], which the caller may write to."""
+        return self._embedding(torch.tensor([ids]))[0].float().clone()  # type: ignore[no-any-return]
+
+    def _side_rows(self, spans: Sequence[Span], ids: list[int]) -> torch.Tensor | None:
+        if not self.plan.side_width:
             return None
-        return self.decoder.embed_tokens(torch.tensor([ids]))[0].float().clone()  # type: ignore[no-any-return]
+        sequences = [(span.advance.state, span.end - span.start) for span in spans]
+        inputs = Inputs(torch.tensor([ids]), None, {}, lambda rows: rows[0], sequences)
+        return self.plan.side_rows(self.decoder, inputs)
+
+    def _run_with_additions(
+        self,
+        spans: Sequence[Span],
+        rotary: tuple[RotaryTables, int],
+        hidden: torch.Tensor,
+        additions: Sequence[torch.Tensor],
+        **inputs: Any,
+    ) -> torch.Tensor:
+        whole = [span._replace(keep=span.end - span.start) for span in spans]
+        for index, program in self.plan.layer_programs.items():
+            program.run(whole, *rotary, hidden=hidden, **inputs)
+            if index < len(additions):
+                hidden += additions[index]
+        return _last_rows(hidden, [span.keep for span in whole], [span.keep for span in spans])
+
+    def run(
+        self,
+        spans: Sequence[Span],
+        rotary: tuple[RotaryTables, int],
+        ids: list[int],
+        logit_counts: Sequence[int],
+        wants_hidden: bool = False,
+        embeddings: torch.Tensor | None = None,
+        additions: Sequence[torch.Tensor] = (),
+        ahead: Ahead | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The logits of so many of each span's last tokens, and the kept tokens' hidden states.
+
+        Those are what the head takes or, where there are several residual streams, all of these.
+        `embeddings` [tokens, size] replace those of `ids`, and are overwritten. Each of `additions`
+        is added to the output of one of the first layers.
+        """
+        family, kept, states = self.plan.family, [span.keep for span in spans], None
+        from_ids = embeddings is None and self._looks_up_ids and not additions
+        hidden = embeddings if embeddings is not None or from_ids else self.embed(ids)
+        if hidden is not None and family.start:
+            hidden = family.start(self.decoder, hidden)
+        inputs: dict[str, Any] = {"side": self._side_rows(spans, ids), "ahead": ahead}
+        if self._has_head and not wants_hidden and not additions:
+            logits = self.programs[from_ids, True].run(spans, *rotary, ids, hidden, **inputs)
+            assert logits is not None
+        else:
+            hidden = empty_floats(len(ids), self._hidden_size) if hidden is None else hidden
+            if additions:
+                hidden = self._run_with_additions(spans, rotary, hidden, additions, **inputs)
+            else:
+                self.programs[from_ids, False].run(spans, *rotary, ids, hidden, **inputs)
+            normed = self._final(hidden := hidden[: sum(kept)])
+            states = normed if normed.shape == hidden.shape else hidden
+            logits = self.head(_last_rows(normed, kept, logit_counts))
+        return family.logits(self.config, logits) if family.logits else logits, states
+
+
+def _last_rows(rows: torch.Tensor, sizes: Sequence[int], counts: Sequence[int]) -> torch.Tensor:
+    parts = zip(rows.split(list(sizes)), counts, strict=True)
+    return torch.cat([part[len(part) - count :] for part, count in parts])
 
 
 def fused_text_model(model: Any) -> TextModel | None:
     """None if something would notice that the forwards around the layers are skipped."""
-    head, outer = getattr(model, "lm_head", None), getattr(model, "model", None)
-    decoder = getattr(outer, "language_model", outer)
+    head, outer = getattr(model, "lm_head", None), getattr(model, "base_model", model)
+    outer = getattr(model, "model", outer)
+    decoder = getattr(outer, "language_model", None) or getattr(outer, "text_model", outer)
     if not isinstance(decoder, FusedDecoder) or head is None:
         return None
     family, skipped = decoder._lowbit_fusion.family, list[Any]((model, outer, decoder))
-    if decoder is not outer and model.config.model_type not in family.wrappers:
+    if decoder is not outer and model.config.model_type not in _WRAPPERS:
         return None
     author = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     stock = author.__module__.startswith("transformers.") and all(map(is_stock, skipped[1:]))
     wrapped = any(
         {"forward", "prepare_inputs_for_generation"} & vars(each).keys() for each in skipped
     )
-    watched = has_hooks([*skipped, decoder.rotary_emb, decoder.embed_tokens, head])
+    ends = (decoder._modules.get(name) for name in ("rotary_emb", family.embedding))
+    watched = has_hooks([*skipped, *(each for each in ends if each is not None), head])
     if not stock or wrapped or watched or decoder.settings_problem({}):
         return None
     plan = decoder.fusion_plan()
@@ -106,7 +183,4 @@ def fused_text_model(model: Any) -> TextModel | None:
         if plan.program is None or any(plan.reasons_now()) or plan.layers_have_hooks():
             return None
     decoder._lowbit_fusion.last_reasons.value = None
-    is_capped = family.logit_soft_cap and decoder is outer
-    return TextModel(
-        decoder, head, getattr(model.config, family.logit_soft_cap or "") if is_capped else None
-    )
+    return TextModel(decoder, head, model.config)

@@ -116,10 +116,13 @@ class BatchState:
         if chosen:
             self.count_slots(slots)
 
+    def _size(self, layer: int, field: int) -> int:
+        return self.layout.pools[self.layout.kv[layer].spec].sizes[field]
+
     def read(self, layer: int, slots: int, field: int) -> torch.Tensor:
         """Keys (field 0) or values (field 1): float32 [batch, kv_heads, slots, head_size]."""
         place = self.layout.kv[layer]
-        states = torch.zeros(len(self._rows), place.spec.kv_heads, slots, place.spec.head_size)
+        states = torch.zeros(len(self._rows), place.spec.kv_heads, slots, self._size(layer, field))
         for row, real, row_states in zip(
             self._rows, self.real_slots(0, slots), states, strict=True
         ):
@@ -152,7 +155,7 @@ class BatchState:
 
     def lend(self, layer: int, field: int) -> torch.Tensor | None:
         """As `read`, but writes to the result reach the pages before those are used again."""
-        if self._rows and (layer, field) not in self._lent:
+        if self._rows and layer in self.layout.kv and (layer, field) not in self._lent:
             self._lent[layer, field] = self.read(layer, self.slots + self.ahead[layer], field)
         return self._lent.get((layer, field))
 
@@ -162,7 +165,7 @@ class BatchState:
             len(self._rows),
             spec.kv_heads,
             slots,
-            spec.head_size,
+            self._size(layer, field),
         ):
             raise ValueError("Assigning to a paged cache cannot resize it. Use crop() or reset().")
         self._lent[layer, field] = states

@@ -9,8 +9,6 @@ from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicCache,
     DynamicLayer,
-    DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
 )
 
 from ..kernels import attention as kernels
@@ -19,6 +17,15 @@ from .batch_state import BatchState
 from .batch_view import BatchView
 from .lazy import LazyTensor
 from .recurrent_layer import RecurrentLayer
+
+# By name, because older releases of transformers lack some.
+_STOCK_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DynamicCompressedLayer",
+    "LinearAttentionLayer",
+    "DummyLayer",
+}
 
 
 class CachedStates(LazyTensor):
@@ -66,6 +73,7 @@ def _attend_in_pages(
         and (enable_gqa or heads == key.shape[1])
         and query.dtype == torch.float32
         and not query.requires_grad
+        and key.shape == value.shape
     )
     if not applies:
         return None
@@ -79,7 +87,7 @@ def _attend_in_pages(
 
 
 class PagedLayer(BatchView, CacheLayerMixin):
-    """One layer's keys and values. It grows page by page, and `deepcopy` shares the pages."""
+    """One layer's keys and values, if it has any. `deepcopy` shares their pages."""
 
     @classmethod
     def alone(cls, kv_heads: int, head_size: int, int8: bool) -> "PagedLayer":
@@ -161,7 +169,12 @@ def batch_of(cache: Cache) -> BatchState | None:
     layers = getattr(cache, "layers", [])
     batch = layers[0].batch if layers and isinstance(layers[0], BatchView) else None
     is_shared = all(getattr(layer, "batch", None) is batch for layer in layers)
-    return batch if batch and is_shared and len(batch.layout.layers) == len(layers) else None
+    return batch if batch and is_shared and batch.layout.depth == len(layers) else None
+
+
+def _is_stock_and_empty(layer: Any) -> bool:
+    is_filled = isinstance(layer, DynamicLayer) and layer.get_seq_length()
+    return type(layer).__name__ in _STOCK_LAYERS and not is_filled
 
 
 def adopt(cache: Cache, layout: Layout) -> BatchState | None:
@@ -173,17 +186,27 @@ def adopt(cache: Cache, layout: Layout) -> BatchState | None:
                 f"not {[*layout.pools]}. Pass a cache that this model returned, or none."
             )
         return batch
-    stock = DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
-    if not is_plain_dynamic(cache) or not all(type(layer) in stock for layer in cache.layers):
-        return None
-    if any(layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)):
+    if not is_plain_dynamic(cache) or not all(map(_is_stock_and_empty, cache.layers)):
         return None
     batch = BatchState(layout)
+    only_recurrent = layout.recurrent.keys() - layout.kv.keys()
     cache.layers = [
-        (PagedLayer if index in layout.kv else RecurrentLayer)(batch, index)
-        for index in range(len(layout.layers))
+        (RecurrentLayer if index in only_recurrent else PagedLayer)(batch, index)
+        for index in range(layout.depth)
     ]
     return batch
+
+
+def disown(cache: Cache, config: Any, reason: str) -> None:
+    """Undoes `adopt`, for layers whose own forwards cannot read our stores."""
+    if (batch := batch_of(cache)) is None:
+        return
+    if batch.slots:
+        raise ValueError(
+            f"This call needs the layers' own forwards, because {reason}. They cannot read the "
+            "cache that this model's fused layers have filled. Pass the whole text, without it."
+        )
+    cache.layers = DynamicCache(config=config).layers
 
 
 def page_plain_layers(cache: Cache, int8: bool) -> None:

@@ -15,29 +15,34 @@ from .stack_view import ViewedStacks
 from .stacks import DOWN, PackedStacks, has_common_form
 
 
+def native_gating(module: Any) -> tuple[structs.Activation, bool]:
+    """The activation of experts, and if it multiplies an up projection. Or else ValueError."""
+    fields = vars(module)
+    if not has_common_form(module):
+        return native_activation(module.act_fn), True
+    gate = type(module)._apply_gate.__qualname__
+    if fields.get("has_post_expert_norm"):
+        raise ValueError("its experts end in a norm")
+    if gate.startswith("GptOssExperts.") and (fields["alpha"], fields["limit"]) == (1.702, 7):
+        return structs.Activation.CLAMPED_SWISH, True
+    if not module.has_gate or (gate == "_default_apply_gate" and fields["is_concatenated"]):
+        return native_activation(module.act_fn), module.has_gate
+    raise ValueError("its experts' gating has no native version")
+
+
 class LowBitExperts(PackedStacks):
     has_gate: bool
 
     def describe(self, per_token: int) -> tuple[structs.Experts, Any]:
         """For the native kernel, with what it points to. ValueError says why there is none."""
-        parsed, gate = self._parsed(), type(self)._apply_gate.__qualname__  # type: ignore[attr-defined]
-        fields = vars(self)
-        if fields.get("has_post_expert_norm"):
-            raise ValueError("its experts end in a norm")
-        if gate.startswith("GptOssExperts.") and (fields["alpha"], fields["limit"]) == (1.702, 7):
-            activation = structs.Activation.CLAMPED_SWISH
-        elif gate == "_default_apply_gate" and self.has_gate and fields["is_concatenated"]:
-            activation = native_activation(self.act_fn)
-        else:
-            raise ValueError("its experts' gating has no native version")
-        matrices = []
+        parsed, gating, matrices = self._parsed(), native_gating(self), []
         for name, weight in parsed.weights.items():
             if backend_of(weight) is not NATIVE:
                 raise ValueError(f"its experts run on the {backend_of(weight).name} back end")
             matrices.append(weight.to_struct())
             matrices[-1].bias = None if (bias := parsed.biases[name]) is None else bias.data_ptr()
         count, hidden_size, _ = self._lowbit_shapes[DOWN]
-        experts = structs.Experts(*matrices, count, per_token, hidden_size, activation)
+        experts = structs.Experts(*matrices, count, per_token, hidden_size, *gating)
         check_experts(experts)
         return experts, parsed
 

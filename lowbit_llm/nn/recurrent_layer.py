@@ -32,17 +32,20 @@ def _first(states: Any) -> torch.Tensor:
 
 
 class RecurrentLayer(BatchView, LinearAttentionLayer):
-    """Its stores are a convolution's history and then a recurrent state."""
+    """Its stores are a convolution's history and then, perhaps, a recurrent state."""
 
     number_of_states = 1
     is_compileable = False
 
-    def _read(self, store: int) -> torch.Tensor:
-        place = self.batch.layout.recurrent[self.index][store]
+    def _read(self, store: int) -> torch.Tensor | None:
+        places = self.batch.layout.recurrent[self.index]
+        if not self.batch.slots or store >= len(places):
+            return None
+        place = places[-2:][store]
         return torch.stack([row.read_recurrent(place) for row in self.batch.rows])
 
     def _shown(self, store: int) -> dict[int, torch.Tensor | None]:
-        states = self._read(store) if self.batch.slots else None
+        states = self._read(store)
         return {0: None if states is None else _ReadOnly(tuple(states.shape), states)}
 
     conv_states = property(lambda self: self._shown(0))
@@ -62,16 +65,16 @@ class RecurrentLayer(BatchView, LinearAttentionLayer):
     def as_stock_layer(self, cache: Cache, advances: Sequence[Advance]) -> Iterator[None]:
         """For the layer's own forward, whose new state then goes into the advances."""
         stock = LinearAttentionLayer()
-        if self.batch.slots:
-            stock.update_conv_state(self._read(0))
-            stock.update_recurrent_state(self._read(1))
+        for store, update in enumerate((stock.update_conv_state, stock.update_recurrent_state)):
+            if (states := self._read(store)) is not None:
+                update(states)
         cache.layers[self.index] = stock
         try:
             yield
         finally:
             cache.layers[self.index] = self
         places = self.batch.layout.recurrent[self.index]
-        for place, states in zip(places, (stock.conv_states, stock.recurrent_states), strict=True):
+        for place, states in zip(places, (stock.conv_states, stock.recurrent_states), strict=False):
             for advance, state in zip(advances, _first(states).detach(), strict=True):
                 if advance.new is not None:
                     place.state_in(advance.new.block).copy_(place.spec.pack(state))

@@ -165,6 +165,9 @@ class PackedStacks(HoldsPacked):
     def packed_weights(self) -> dict[str, PackedWeight]:
         return self._parsed().weights
 
+    def native_bias(self, name: str) -> torch.Tensor | None:
+        return self._parsed().biases[name]
+
     def unpacked(self, name: str) -> torch.Tensor:
         experts, layout = range(self._lowbit_shapes[name][0]), self._lowbit_layouts[name]
         stack = torch.stack([self.expert_values(name, expert) for expert in experts])

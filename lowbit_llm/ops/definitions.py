@@ -4,144 +4,30 @@
 op's shapes fit each other. twins.py says in torch what each op computes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..formats import PackedWeight
 from ..kernels import structs
-from ..kernels.experts import padded_rows
-from ..kernels.structs import Activation
-from ..state.layout import ConvHistory, DeltaState, KVPlace, RecurrentPlace
+from ..kernels.structs import PANEL_ROWS, Activation, Pairing
+from ..state.layout import ConvHistory, DeltaState, KVPlace, RecurrentPlace, ScanState
+from .operands import (
+    Attention,
+    Experts,
+    Linear,
+    Norm,
+    Slice,
+    has_heads,
+    is_plain,
+    normalizes,
+    require,
+    take_and_give,
+)
 
 
-def _require(fits: object, what: str = "projections") -> None:
-    if not fits:
-        raise ValueError(f"its {what} do not have the sizes that the config gives")
-
-
-@dataclass(frozen=True)
-class Slice:
-    """`count` heads of `size` columns. They lie in runs of `run` heads, `stride` columns apart."""
-
-    buffer: int
-    offset: int
-    size: int
-    count: int = 1
-    run: int = 1
-    stride: int = 0
-
-    @property
-    def width(self) -> int:
-        return self.count * self.size
-
-    @property
-    def starts(self) -> list[int]:
-        places = (divmod(head, self.run) for head in range(self.count))
-        return [self.offset + run * self.stride + within * self.size for run, within in places]
-
-    def heads(self, size: int) -> "Slice":
-        """Plain columns, seen as heads."""
-        _require(self.count == 1 and size > 0 and self.size % size == 0)
-        return replace(self, size=size, count=self.size // size, stride=size)
-
-    def split(self, *widths: int) -> list["Slice"]:
-        _require(self.count == 1 and sum(widths) == self.size)
-        return [
-            Slice(self.buffer, self.offset + sum(widths[:index]), width)
-            for index, width in enumerate(widths)
-        ]
-
-    def split_each(self, groups: int, *parts: tuple[int, int]) -> list["Slice"]:
-        """For columns in which each of `groups` holds these parts: so many heads of such a size."""
-        stride = sum(run * size for run, size in parts)
-        _require(self.count == 1 and groups * stride == self.size)
-        firsts = replace(self, size=stride).split(*(run * size for run, size in parts))
-        return [
-            Slice(self.buffer, first.offset, size, groups * run, run, stride)
-            for first, (run, size) in zip(firsts, parts, strict=True)
-        ]
-
-
-def _is_plain(columns: Slice, width: int) -> bool:
-    return (columns.count, columns.size) == (1, width)
-
-
-def _has_heads(heads: Slice | None, count: int, size: int) -> bool:
-    return heads is None or (heads.count, heads.size) == (count, size)
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    name: str  # of its module, within the layer
-    rows: int
-    columns: int
-    weight: PackedWeight | None  # None while the model is still to be converted
-    bias: torch.Tensor | None = None
-    lora: tuple[torch.Tensor, torch.Tensor] | None = None  # down and up
-
-
-def _take_and_give(weights: tuple[Linear, ...], inputs: int, outputs: int) -> bool:
-    return (
-        all(each.columns == inputs for each in weights)
-        and all(each.bias is None or each.bias.shape == (each.rows,) for each in weights)
-        and sum(each.rows for each in weights) == outputs
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """An RMS norm, which multiplies by `weight + weight_offset`."""
-
-    weight: torch.Tensor
-    epsilon: float
-    weight_offset: float
-
-
-def _normalizes(norm: Norm | None, width: int) -> bool:
-    return norm is None or norm.weight.shape == (width,)
-
-
-@dataclass(frozen=True)
-class Attention:
-    store: KVPlace
-    heads: int
-    scale: float
-    soft_cap: float  # 0: none
-
-    kv_heads = property(lambda self: self.store.spec.kv_heads)
-    head_size = property(lambda self: self.store.spec.head_size)
-    window = property(lambda self: self.store.spec.window)
-    int8_cache = property(lambda self: self.store.int8)
-    pool = property(lambda self: self.store.pool)
-    cache_layer = property(lambda self: self.store.index_in_pool)
-
-    def check(self, queries: Slice) -> None:
-        if self.heads <= 0 or self.kv_heads <= 0 or self.heads % self.kv_heads:
-            raise ValueError(f"its {self.heads} heads do not divide among {self.kv_heads} KV heads")
-        if not 0 <= self.window < 2**31:
-            raise ValueError(f"its window, {self.window}, is invalid")
-        _require(_has_heads(queries, self.heads, self.head_size))
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """A weight has all experts' rows, each expert's starting a panel. A bias is [count, rows]."""
-
-    gate_up: Linear
-    down: Linear
-    count: int
-    per_token: int
-    hidden_size: int
-    activation: Activation
-
-    def check(self) -> None:
-        for stack, rows in ((self.gate_up, 2 * self.down.columns), (self.down, self.hidden_size)):
-            _require(stack.rows >= (self.count - 1) * padded_rows(rows) + rows, "experts")
-            _require(stack.bias is None or stack.bias.shape == (self.count, rows), "experts")
-        _require(self.gate_up.columns == self.hidden_size, "experts")
-        _require(0 < self.per_token <= self.count, "experts")
+def _has_shape(tensor: torch.Tensor | None, *shape: int) -> bool:
+    return tensor is None or tensor.shape == shape
 
 
 class Op:
@@ -160,8 +46,8 @@ class Embed(Op):
     destination: Slice
 
     def check(self) -> None:
-        _require(_is_plain(self.destination, self.table.columns), "embeddings")
-        _require(self.scale is None or self.scale.numel() == 1, "embeddings")
+        require(is_plain(self.destination, self.table.columns), "embeddings")
+        require(self.scale is None or self.scale.numel() == 1, "embeddings")
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,10 +61,27 @@ class Project(Op):
     accumulate: bool = False
 
     def check(self) -> None:
-        _require(self.source.count == self.destination.count == 1)
-        _require(0 < len(self.weights) <= structs.MAX_MATRICES)
-        _require(_take_and_give(self.weights, self.source.size, self.destination.size))
-        _require(_normalizes(self.norm, self.source.size), "norms")
+        require(self.source.count == self.destination.count == 1)
+        require(0 < len(self.weights) <= structs.MAX_MATRICES)
+        require(take_and_give(self.weights, self.source.size, self.destination.size))
+        require(normalizes(self.norm, self.source), "norms")
+
+
+@dataclass(frozen=True, eq=False)
+class ProjectHeads(Op):
+    """Each head has its own rows of the weight, which start `head_stride` rows apart."""
+
+    source: Slice
+    weight: Linear
+    head_stride: int
+    destination: Slice
+
+    def check(self) -> None:
+        last = (self.source.count - 1) * self.head_stride
+        require(self.source.count == self.destination.count and self.weight.lora is None)
+        require(self.head_stride % PANEL_ROWS == 0 and self.weight.columns == self.source.size)
+        require(last >= 0 and last + self.destination.size == self.weight.rows)
+        require(_has_shape(self.weight.bias, self.weight.rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,11 +90,13 @@ class FloatProject(Op):
 
     source: Slice
     weight: torch.Tensor
+    bias: torch.Tensor | None
     destination: Slice
 
     def check(self) -> None:
-        _require(self.source.count == self.destination.count == 1)
-        _require(self.weight.shape == (self.destination.size, self.source.size))
+        require(self.source.count == self.destination.count == 1)
+        require(self.weight.shape == (self.destination.size, self.source.size))
+        require(_has_shape(self.bias, self.destination.size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,140 +111,251 @@ class GatedMlp(Op):
 
     def check(self) -> None:
         width = self.down.columns
-        _require(self.source.count == self.destination.count == 1)
-        _require([each.rows for each in self.gate_up] in ([2 * width], [width, width]))
-        _require(_take_and_give(self.gate_up, self.source.size, 2 * width))
-        _require(_take_and_give((self.down,), width, self.destination.size))
-        _require(_normalizes(self.norm, self.source.size), "norms")
+        require(self.source.count == self.destination.count == 1)
+        require([each.rows for each in self.gate_up] in ([2 * width], [width, width]))
+        require(take_and_give(self.gate_up, self.source.size, 2 * width))
+        require(take_and_give((self.down,), width, self.destination.size))
+        require(normalizes(self.norm, self.source), "norms")
 
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Op):
-    """Each head by itself, and then times the SiLU of `gate`."""
+    """Each head by itself."""
 
     source: Slice
     norm: Norm
-    gate: Slice | None
     destination: Slice
     accumulate: bool = False
 
     def check(self) -> None:
-        count, size = self.source.count, self.source.size
-        _require(_has_heads(self.gate, count, size) and _has_heads(self.destination, count, size))
-        _require(_normalizes(self.norm, size) and not (self.gate and self.accumulate), "norms")
+        require(has_heads(self.destination, self.source.count, self.source.size))
+        require(normalizes(self.norm, self.source), "norms")
 
 
 @dataclass(frozen=True, eq=False)
-class AddGated(Op):
-    """Adds `source`, times the sigmoid of one column."""
+class Combine(Op):
+    """source * activation(gate * gate_scale) * scale * factor, leaving out what is None.
 
-    source: Slice
-    gate: Slice
+    As in torch, one head or one column stands for all. A destination with only one gets their sum.
+    """
+
+    source: Slice | None
+    gate: Slice | None
+    destination: Slice
+    accumulate: bool = False
+    activation: Activation = Activation.IDENTITY
+    gate_scale: float = 1.0
+    scale: float = 1.0
+    factor: torch.Tensor | None = None
+
+    def check(self) -> None:
+        require(len({each.count for each in self.slices()} - {1}) <= 1)
+        require(len({each.size for each in self.slices()} - {1}) <= 1)
+        require(self.factor is None or self.factor.numel() == 1, "scales")
+
+
+@dataclass(frozen=True, eq=False)
+class Angles(Op):
+    """Copies each token's cosines and then its sines from a rotary table."""
+
+    rotary_table: int
     destination: Slice
 
     def check(self) -> None:
-        _require(_is_plain(self.gate, 1) and self.source.count == 1)
-        _require(_is_plain(self.destination, self.source.size))
+        require(self.destination.count == 1 and self.destination.size % 2 == 0, "angles")
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate(Op):
+    """Normalizes heads in place, and turns their first columns by what Angles has given."""
+
+    heads: Slice
+    norm: Norm | None
+    angles: Slice
+    pairing: Pairing
+
+    def check(self) -> None:
+        size, most = self.angles.size, min(self.heads.size, structs.MAX_HEAD_SIZE)
+        require(self.angles.count == 1 and size % 2 == 0 and size <= most, "angles")
+        require(normalizes(self.norm, self.heads), "norms")
 
 
 @dataclass(frozen=True, eq=False)
 class WriteKV(Op):
     """Normalizes and turns queries and keys in place, and caches keys and values."""
 
-    queries: Slice
+    queries: Slice | None
     keys: Slice
     values: Slice
     query_norm: Norm | None
     key_norm: Norm | None
     rotary_table: int  # -1: none
-    rotary_interleaved: bool  # pairs are (2i, 2i + 1) instead of (i, i + size / 2)
+    pairing: Pairing
     attention: Attention
 
     def check(self) -> None:
-        count, size = self.attention.kv_heads, self.attention.head_size
-        self.attention.check(self.queries)
-        _require(_has_heads(self.keys, count, size) and _has_heads(self.values, count, size))
-        _require(_normalizes(self.query_norm, size) and _normalizes(self.key_norm, size), "norms")
+        attention = self.attention
+        attention.check(self.queries)
+        require(has_heads(self.keys, attention.kv_heads, attention.head_size))
+        require(has_heads(self.values, attention.kv_heads, attention.value_size))
+        require(normalizes(self.query_norm, self.queries), "norms")
+        require(normalizes(self.key_norm, self.keys), "norms")
+
+
+@dataclass(frozen=True, eq=False)
+class ChooseKeys(Op):
+    """An indexer. It caches the key of every `run`-th token, which stands for that run of tokens.
+
+    A run's score is the sum over the heads of weight * relu(query . key). `destination` gets the
+    numbers of the best runs in ascending order, and infinity where there are too few.
+    """
+
+    queries: Slice
+    keys: Slice
+    head_weights: Slice | None
+    store: KVPlace
+    destination: Slice
+
+    run = property(lambda self: self.store.spec.index_run)
+    slots = property(lambda self: self.store.spec.page_shape(1, False).index_slots)
+    pool = property(lambda self: self.store.pool)
+    cache_layer = property(lambda self: self.store.index_in_pool)
+
+    def check(self) -> None:
+        queries, spec = self.queries, self.store.spec
+        require(0 < spec.index_run <= structs.PAGE_TOKENS and spec.kv_heads == 1, "indexers")
+        require(is_plain(self.keys, spec.head_size) and queries.size == spec.head_size, "indexers")
+        require(queries.starts[-1] + queries.size == queries.offset + queries.width, "indexers")
+        require(has_heads(self.head_weights, 1, queries.count), "indexers")
+        require(self.destination.count == 1 and self.destination.size > 0, "indexers")
 
 
 @dataclass(frozen=True, eq=False)
 class Attend(Op):
-    """Causal attention over the cache, times the sigmoid of `gate`."""
+    """Causal attention over the cache."""
 
     queries: Slice
-    gate: Slice | None
     attention: Attention
     destination: Slice
+    sinks: torch.Tensor | None = None  # one more score for each head, whose value is zero
+    # Latent attention caches a latent as the key, and the rotary part of the keys as the value, as
+    # transformers does. These queries multiply that part, and the output is made of the latents.
+    value_queries: Slice | None = None
+    # From ChooseKeys. A token sees those runs, and the tokens after its last whole run.
+    chosen: Slice | None = None
+    chosen_run: int = 1
 
     def check(self) -> None:
-        count, size = self.attention.heads, self.attention.head_size
-        self.attention.check(self.queries)
-        _require(_has_heads(self.gate, count, size) and _has_heads(self.destination, count, size))
-
-
-def _require_head_sizes(*heads: Slice) -> None:
-    for size in (each.size for each in heads):
-        if size % 16 or not 0 < size <= structs.MAX_HEAD_SIZE:
-            most = structs.MAX_HEAD_SIZE
-            raise ValueError(f"its head size, {size}, is not a multiple of 16 up to {most}")
+        attention, heads = self.attention, self.attention.heads
+        attention.check(self.queries)
+        size = attention.head_size if self.value_queries else attention.value_size
+        require(has_heads(self.destination, heads, size) and _has_shape(self.sinks, heads))
+        require(has_heads(self.value_queries, heads, attention.value_size))
+        require(attention.keys_by_token or not (self.value_queries or self.chosen), "caches")
+        require(self.chosen_run > 0 and (self.chosen is None or self.chosen.count == 1), "indexers")
 
 
 @dataclass(frozen=True, eq=False)
 class Conv(Op):
-    """A causal convolution of each channel, then SiLU. The sources' heads are the channels."""
+    """A causal convolution of each channel. The sources' heads are the channels."""
 
     sources: tuple[Slice, ...]
     weight: torch.Tensor  # [channels, 1, taps]
     store: RecurrentPlace
     destination: Slice
+    bias: torch.Tensor | None = None
+    activation: Activation = Activation.IDENTITY
+    dilation: int = 1
 
     taps = property(lambda self: self.weight.shape[-1])
 
     def check(self) -> None:
-        channels = sum(source.width for source in self.sources)
-        _require_head_sizes(*self.sources)
+        channels, span = sum(each.width for each in self.sources), (self.taps - 1) * self.dilation
         if not 0 < self.taps <= structs.MAX_TAPS:
             raise ValueError(f"its convolution has more than {structs.MAX_TAPS} taps")
-        _require(0 < len(self.sources) <= 3 and _is_plain(self.destination, channels))
-        _require(self.weight.shape == (channels, 1, self.taps), "convolutions")
-        _require(self.store.spec == ConvHistory(channels, self.taps), "convolutions")
+        if self.activation not in (Activation.IDENTITY, Activation.SILU):
+            raise ValueError("its convolution's activation is not SiLU")
+        require(0 < len(self.sources) <= 3 and is_plain(self.destination, channels))
+        require(self.weight.shape == (channels, 1, self.taps), "convolutions")
+        require(_has_shape(self.bias, channels) and self.dilation > 0, "convolutions")
+        require(self.store.spec == ConvHistory(channels, span + 1), "convolutions")
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule(Op):
-    """The gated delta rule. Each key head serves a run of value heads."""
+class _Recurrence(Op):
+    """Each value head has a matrix as its state, and each key head serves a run of them."""
 
     queries: Slice
     keys: Slice
     values: Slice
-    beta: Slice  # before its sigmoid
     time_step: Slice  # the decay is exp(-exp(log_rate) * softplus(time_step + time_step_bias))
     log_rate: torch.Tensor
     time_step_bias: torch.Tensor
     store: RecurrentPlace
     destination: Slice
 
-    def check(self) -> None:
+    def _check(self, state: type[DeltaState]) -> None:
         keys, heads, size = self.keys, self.values.count, self.values.size
-        _require_head_sizes(keys, self.values)
-        _require(_has_heads(self.queries, keys.count, keys.size) and heads % keys.count == 0)
-        _require(_has_heads(self.beta, heads, 1) and _has_heads(self.time_step, heads, 1))
-        _require(_has_heads(self.destination, heads, size))
-        _require(self.log_rate.shape == self.time_step_bias.shape == (heads,), "decays")
-        _require(self.store.spec == DeltaState(heads, keys.size, size), "states")
+        for each in (keys.size, size):
+            if each % 16 or not 0 < each <= structs.MAX_HEAD_SIZE:
+                most = structs.MAX_HEAD_SIZE
+                raise ValueError(f"its head size, {each}, is not a multiple of 16 up to {most}")
+        require(has_heads(self.queries, keys.count, keys.size) and heads % keys.count == 0)
+        require(has_heads(self.time_step, heads, 1) and has_heads(self.destination, heads, size))
+        require(self.log_rate.shape == self.time_step_bias.shape == (heads,), "decays")
+        require(self.store.spec == state(heads, keys.size, size), "states")
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(_Recurrence):
+    """The gated delta rule."""
+
+    beta: Slice  # before its sigmoid
+
+    def check(self) -> None:
+        self._check(DeltaState)
+        require(has_heads(self.beta, self.values.count, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(_Recurrence):
+    """Mamba 2's selective scan, whose C, B and x are the queries, keys and values."""
+
+    skip: torch.Tensor  # D
+    least_step: float
+    most_step: float
+
+    def check(self) -> None:
+        self._check(ScanState)
+        require(self.skip.shape == (self.values.count,), "decays")
+        require(self.least_step <= self.most_step, "time steps")
 
 
 @dataclass(frozen=True, eq=False)
 class Route(Op):
-    """The top of a softmax. `routing` gets the experts' shares and then their numbers."""
+    """The top of a softmax or of sigmoids. `routing` gets experts' shares, then their numbers."""
 
     scores: Slice  # overwritten
-    renormalize: bool
     routing: Slice
+    renormalize: bool  # divides the shares by their sum plus `epsilon`
+    epsilon: float = 0.0
+    is_sigmoid: bool = False
+    bias: torch.Tensor | None = None  # counts for the choice, and not for the shares
+    # Experts come from the best groups, judged by the sum of their `best_of_group` best.
+    groups: int = 1
+    chosen_groups: int = 1
+    best_of_group: int = 2
+    scale: float = 1.0
+    expert_scales: torch.Tensor | None = None
 
     def check(self) -> None:
-        _require(self.scores.count == self.routing.count == 1, "experts")
-        _require(self.routing.size in range(2, 2 * self.scores.size + 1, 2), "experts")
+        count = self.scores.size
+        require(self.scores.count == self.routing.count == 1, "experts")
+        require(0 < self.chosen_groups <= self.groups and count % self.groups == 0, "experts")
+        eligible = count // self.groups * self.chosen_groups
+        require(self.routing.size in range(2, 2 * eligible + 1, 2), "experts")
+        require(self.best_of_group in (1, 2), "experts")
+        require(_has_shape(self.bias, count) and _has_shape(self.expert_scales, count), "experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -355,8 +371,8 @@ class RoutedExperts(Op):
     def check(self) -> None:
         size = self.experts.hidden_size
         self.experts.check()
-        _require(_is_plain(self.source, size) and _is_plain(self.destination, size), "experts")
-        _require(_is_plain(self.routing, 2 * self.experts.per_token), "experts")
+        require(is_plain(self.source, size) and is_plain(self.destination, size), "experts")
+        require(is_plain(self.routing, 2 * self.experts.per_token), "experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -366,4 +382,8 @@ class Select(Op):
     buffers: int  # so many, from the first, are in use
 
     def check(self) -> None:
-        _require(self.buffers > 0, "buffers")
+        require(self.buffers > 0, "buffers")
+
+
+# They write to a sequence's stores, and so need all its tokens.
+STATEFUL = WriteKV, ChooseKeys, Conv, DeltaRule, Scan

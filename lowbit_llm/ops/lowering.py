@@ -8,6 +8,7 @@ from ..kernels import structs
 from ..kernels.library import float_pointer
 from ..kernels.lora import describe_lora
 from . import definitions as ops
+from .operands import Linear
 
 _KINDS = {kind.name.replace("_", ""): kind for kind in structs.OpKind}
 
@@ -15,7 +16,7 @@ _KINDS = {kind.name.replace("_", ""): kind for kind in structs.OpKind}
 def _check_order(segment: Sequence[ops.Op]) -> None:
     has_selected = False
     for before, op in zip([None, *segment], segment, strict=False):
-        if has_selected and isinstance(op, ops.Embed | ops.WriteKV | ops.Conv | ops.DeltaRule):
+        if has_selected and isinstance(op, (ops.Embed, *ops.STATEFUL)):
             raise ValueError("it needs tokens that were dropped")
         has_selected |= isinstance(op, ops.Select)
         if isinstance(op, ops.RoutedExperts) and not (
@@ -41,12 +42,13 @@ class Segment:
         self._kept_alive: list[Any] = []
         self.structs = list(map(self._op, segment))
         self.selects = any(isinstance(op, ops.Select) for op in segment)
-        # The smallest head that each rotary table turns.
-        self.rotated_sizes: dict[int, int] = {}
+        # Rotary tables, each with the least and the largest size that an op can take.
+        self.rotary_sizes: set[tuple[int, int, int]] = set()
         for op in segment:
             if isinstance(op, ops.WriteKV) and op.rotary_table >= 0:
-                least = self.rotated_sizes.get(op.rotary_table, op.keys.size)
-                self.rotated_sizes[op.rotary_table] = min(least, op.keys.size)
+                self.rotary_sizes.add((op.rotary_table, 0, op.keys.size))
+            elif isinstance(op, ops.Angles):
+                self.rotary_sizes.add((op.rotary_table, op.destination.size, op.destination.size))
 
     def _op(self, op: ops.Op) -> structs.Op:
         name = type(op).__name__
@@ -75,7 +77,7 @@ class Segment:
             )
         )
 
-    def _matrix(self, linear: ops.Linear) -> structs.Matrix:
+    def _matrix(self, linear: Linear) -> structs.Matrix:
         weight = linear.weight
         if weight is None or (weight.rows, weight.columns) != (linear.rows, linear.columns):
             raise ValueError(f"its {linear.name} is not low-bit")

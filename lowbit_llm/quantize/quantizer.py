@@ -70,7 +70,10 @@ class LowBitQuantizer(HfQuantizer):
         return bool(self.pre_quantized) and packable
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
-        return conversions if self.pre_quantized else list(map(keep_experts_apart, conversions))
+        if not self.pre_quantized:
+            return list(map(keep_experts_apart, conversions))
+        # One that keeps a tensor's name, such as a transposition, was applied before the save.
+        return [each for each in conversions if each.source_patterns != each.target_patterns]
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any

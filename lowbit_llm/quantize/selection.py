@@ -1,18 +1,17 @@
 """Chooses which weights are packed, and in which format."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..formats import FORMATS, Format
+from ..models.builder import Builder, Common
 from ..models.patch import find_decoders
 from ..models.plan import build_layers
 from ..nn.layers import PACKABLE, float_matrix
 from ..nn.stacks import is_float_stack, stack_names
-from ..ops.definitions import Attend, WriteKV
 from ..state.layout import Layout
 from .config import LowBitConfig
 from .weight import Weight
@@ -74,6 +73,8 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
     tables = _vocabulary_modules(model, "get_input_embeddings")
     heads = _vocabulary_modules(model, "get_output_embeddings")
     vocabulary = min((t.num_embeddings for t in tables if isinstance(t, nn.Embedding)), default=0)
+    layers = _described_layers(model)
+    routers = {router for built in layers for router in built.routers}
 
     def is_packable(name: str, module: nn.Module) -> bool:
         module_name, _, attribute = name.rpartition(".")
@@ -96,7 +97,7 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
             module.num_embeddings < vocabulary / 2 or module.max_norm
         ):
             return False
-        return not _is_router(model, module_name)
+        return module not in routers and not _is_router(model, module_name)
 
     format, weights = FORMATS[config.format or "sym_int8"], []
     unmatched = set(config.layer_formats)
@@ -119,36 +120,36 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
             f"layer_formats has {min(unmatched)!r}, which matches no weight that is converted. "
             "explain(model) lists the names."
         )
-    _apply_family_facts(model, weights)
+    _apply_family_facts(layers, weights)
     return weights
 
 
 def _add_bits(weight: Weight, count: int) -> None:
+    """Four or more mean int8. Fewer stop at int6, which is the format before it."""
     if weight.format.rotated and not weight.is_pinned:
-        weight.format = FORMATS[f"int{min(6, weight.format.bits + count)}"]
+        bits = 8 if count >= 4 else min(6, weight.format.bits + count)
+        weight.format = FORMATS[f"int{max(bits, weight.format.bits)}"]
 
 
-def _apply_family_facts(model: nn.Module, weights: list[Weight]) -> None:
+def _described_layers(model: nn.Module) -> list[Builder]:
+    layers = []
+    for _, decoder, family in find_decoders(model):
+        common = Common(family, decoder.config, decoder, Layout(int8=False))
+        ending = Builder(common).build(decoder.get_submodule(family.final), family.ending)
+        layers += [*build_layers(common), ending]
+    return layers
+
+
+def _apply_family_facts(layers: list[Builder], weights: list[Weight]) -> None:
     """Links the weights that share an input, and favours those that measure most sensitive."""
-    by_name = {weight.name: weight for weight in weights}
-
-    def find(layer: str, names: Iterable[str]) -> list[Weight]:
-        paths = [f"{layer}.{name}.weight".lstrip(".") for name in names]
-        return [by_name[path] for path in paths if path in by_name]
-
-    for prefix, decoder, family in find_decoders(model):
-        for built in build_layers(decoder.layers, decoder.config, family, Layout(int8=False)):
-            layer, steps = f"{prefix}.layers.{built.index}", [None, *built.ops, None]
-            for before, op, after in zip(steps, built.ops, steps[2:], strict=False):
-                linears = getattr(op, "weights", None) or getattr(op, "gate_up", ())
-                siblings = find(layer, (linear.name for linear in linears))
-                for weight in siblings:
-                    weight.input_name = siblings[0].name
-                # With grouped heads the values' projection is small, and many heads read its error.
-                if isinstance(after, WriteKV) and len(siblings) == 3:
-                    _add_bits(siblings[2], 2 if siblings[2].shape < siblings[0].shape else 1)
-                if isinstance(before, Attend) and built.index < len(decoder.layers) // 3:
-                    for weight in siblings:
-                        _add_bits(weight, 1)
-            for weight in find(layer, built.gates):
-                _add_bits(weight, 3)
+    by_module = {module: weight for weight in weights for module in weight.modules}
+    for built in layers:
+        for op in built.ops:
+            linears = getattr(op, "weights", None) or getattr(op, "gate_up", ())
+            modules = (built.linears[linear.name] for linear in linears)
+            siblings = [by_module[module] for module in modules if module in by_module]
+            for weight in siblings:
+                weight.input_name = siblings[0].name
+        for module, count in built.extra_bits.items():
+            if module in by_module:
+                _add_bits(by_module[module], count)

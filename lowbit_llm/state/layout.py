@@ -15,6 +15,15 @@ class KV:
     kv_heads: int
     head_size: int
     window: int  # keys that a query sees, itself included; 0: all
+    # As in PageShape.
+    value_size: int | None = None
+    keys_by_token: bool = False
+    index_run: int = 0
+
+    def page_shape(self, layers: int, int8: bool) -> PageShape:
+        """An indexer's keys are small, and their rounding would change which keys are seen."""
+        kind = self.value_size, self.keys_by_token, self.index_run
+        return PageShape(layers, self.kv_heads, self.head_size, int8 and not self.index_run, *kind)
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class ConvHistory:
     """The last inputs of a causal convolution."""
 
     channels: int
-    taps: int
+    taps: int  # the tokens that it spans
 
     @property
     def state_floats(self) -> int:
@@ -70,6 +79,17 @@ class DeltaState:
         return unpacked.unflatten(2, (-1, STATE_COLUMNS)).transpose(1, 2).flatten()
 
 
+@dataclass(frozen=True)
+class ScanState(DeltaState):
+    """Mamba 2's, which transformers keeps transposed."""
+
+    def unpack(self, state: torch.Tensor, log: torch.Tensor) -> torch.Tensor:
+        return super().unpack(state, log).mT
+
+    def pack(self, unpacked: torch.Tensor) -> torch.Tensor:
+        return super().pack(unpacked.mT)
+
+
 class KVPlace(NamedTuple):
     spec: KV
     int8: bool
@@ -96,6 +116,7 @@ class Layout:
     """KV stores with equal specs share pages: they form a pool. Recurrent ones share one block."""
 
     int8: bool
+    depth: int = 1  # the model's layers, of which some may have no store
     kv: dict[int, KVPlace] = field(default_factory=dict)  # by layer
     recurrent: dict[int, list[RecurrentPlace]] = field(default_factory=dict)
     pools: dict[KV, PageShape] = field(default_factory=dict)
@@ -115,12 +136,9 @@ class Layout:
     @property
     def problem(self) -> str | None:
         """Why the kernels cannot keep this state, if they cannot."""
-        for spec, shape in self.pools.items():
-            if not shape.is_supported:
-                return (
-                    f"its head size, {spec.head_size}, is not a multiple of 16 "
-                    f"up to {structs.MAX_HEAD_SIZE}"
-                )
+        for shape in self.pools.values():
+            if shape.problem:
+                return shape.problem
         for place in (place for places in self.recurrent.values() for place in places):
             if isinstance(place.spec, DeltaState) and place.spec.value_size % STATE_COLUMNS:
                 return f"its value size, {place.spec.value_size}, is not a multiple of 16"
@@ -130,9 +148,11 @@ class Layout:
 
     def add_kv(self, layer: int, spec: KV) -> KVPlace:
         before = self.pools[spec].layers if spec in self.pools else 0
-        self.pools[spec] = PageShape(before + 1, spec.kv_heads, spec.head_size, self.int8)
-        self.kv[layer] = KVPlace(spec, self.int8, list(self.pools).index(spec), before)
-        return self.kv[layer]
+        self.pools[spec] = shape = spec.page_shape(before + 1, self.int8)
+        place = KVPlace(spec, shape.int8, list(self.pools).index(spec), before)
+        if not spec.index_run:
+            self.kv[layer] = place
+        return place
 
     def add_recurrent(self, layer: int, spec: ConvHistory | DeltaState) -> RecurrentPlace:
         place = RecurrentPlace(spec, self.state_floats, self.log_floats)

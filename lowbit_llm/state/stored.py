@@ -28,8 +28,7 @@ def store_state(state: ProgramState, prefix: str, tensors: Tensors) -> dict[str,
         # The rest of the last page may still hold a turn that was undone.
         if held and held[-1] is not None:
             held[-1] = last = held[-1].clone()
-            for field in pages.shape.fields(last):
-                field[:, :, (length - 1) % PAGE_TOKENS + 1 :] = 0
+            pages.shape.clear_after(last, length)
         return [None if page is None else name_of(page) for page in held]
 
     def part(length: int, pools: dict[int, Pages], recurrent: Recurrent | None) -> dict[str, Any]:

@@ -98,13 +98,6 @@ int lowbit_float_linear(int isa, int threads, const float* weight, int64_t rows,
   });
 }
 
-int lowbit_rms_norm(int isa, int threads, const Norm* norm, int64_t width, const float* input,
-                    int64_t tokens, float* output) {
-  return on_target(isa, [&](const Target& target) {
-    target.rms_norm(threads, *norm, width, input, tokens, output);
-  });
-}
-
 int lowbit_append(int isa, int threads, const Attention* attention, const Sequence* sequences,
                   int64_t sequence_count, const float* keys, const float* values) {
   return on_target(isa, [&](const Target& target) {

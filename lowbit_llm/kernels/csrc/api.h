@@ -55,9 +55,7 @@ LOWBIT_API int lowbit_linear(int isa, int threads, const Matrix* matrix, const f
 LOWBIT_API int lowbit_float_linear(int isa, int threads, const float* weight, int64_t rows,
                                    int64_t columns, const float* input, int64_t tokens,
                                    float* output);
-LOWBIT_API int lowbit_rms_norm(int isa, int threads, const Norm* norm, int64_t width,
-                               const float* input, int64_t tokens, float* output);
-// Stores keys and values [tokens][kv_heads][head_size] after each sequence's past.
+// Stores keys and values [tokens][kv_heads][their size] after each sequence's past.
 LOWBIT_API int lowbit_append(int isa, int threads, const Attention* attention,
                              const Sequence* sequences, int64_t sequence_count, const float* keys,
                              const float* values);

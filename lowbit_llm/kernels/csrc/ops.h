@@ -5,34 +5,43 @@
 #include "format.h"
 
 constexpr int kPageTokens = 64;  // tokens in one page of the KV cache
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 constexpr int kMaxPools = 4;
 constexpr int kMaxMatrices = 4;
-constexpr int kMaxTaps = 8;
-constexpr int kStateColumns = 16;  // value columns of a delta rule's state that are stored together
+constexpr int kMaxTaps = 16;
+constexpr int kStateColumns = 16;  // value columns of a recurrent state that are stored together
 
-// Buffers are [tokens][width]. These two are the caller's, and the others are working memory.
+// Buffers are [tokens][width]. These three are the caller's, and the others are working memory.
 constexpr int kHiddenBuffer = 0;
-constexpr int kLogitsBuffer = 1;
+constexpr int kOutputBuffer = 1;
+constexpr int kSideBuffer = 2;  // further inputs, and what one layer leaves for another
 
 // `count` heads of `size` columns in a buffer. They lie in runs of `run` heads, `stride` apart.
+// An optional slice that is absent has no heads.
 struct Slice {
   int32_t buffer, offset, size, count, run, stride;
 };
 
-// x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
+enum class NormKind : int32_t { kNone, kRms, kLayer };
+
+// x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset) + bias. A layer norm first subtracts the
+// mean.
 struct Norm {
-  const float* weight;
+  NormKind kind;
+  const float *weight, *bias;  // [width], or null
+  int32_t width;               // one head's, or all heads' if each has its own weights
   float epsilon, weight_offset;
 };
 
 // A page holds, for each layer and KV head, keys [head_size][kPageTokens] and then values
-// [kPageTokens][head_size] in float16, or in int8 followed by float32 key and value scales.
+// [kPageTokens][value_size] in float16, or in int8 followed by float32 key and value scales.
 struct Attention {
-  int32_t heads, kv_heads, head_size;  // head_size is a multiple of 16
-  int32_t window;                      // keys that a query sees, itself included; 0: all
-  float scale, soft_cap;               // soft_cap 0: none
+  int32_t heads, kv_heads, head_size, value_size;  // sizes are multiples of 16
+  int32_t window;                                  // keys that a query sees, with its own; 0: all
+  int32_t is_chunked;                              // a window starts at a multiple of its length
+  float scale, soft_cap;                           // soft_cap 0: none
   int32_t int8_cache;
+  int32_t keys_by_token;      // keys lie as values do, so that single ones can be gathered
   int32_t pool, cache_layer;  // which of a sequence's pages, and this layer's place in each
 };
 
@@ -45,13 +54,31 @@ enum class Activation : int32_t {
   kSilu,
   kGeluTanh,
   kClampedSwish,  // gpt-oss: gate at most 7, up within +-7 and plus one, slope 1.702
+  kIdentity,
+  kGelu,
+  kRelu,
+  kReluSquared,
+  kSigmoid,
+  kSoftplus,
+  kTanh,
+  kClamp,          // to +-1
+  kSigmoidOfRoot,  // of the signed square root
 };
 
 // The experts of a mixture. A matrix has all experts' rows, each expert's padded to whole panels.
 struct Experts {
-  Matrix gate_up, down;  // an expert's rows of gate_up are its gate's and then its up's
+  Matrix gate_up, down;  // an expert's rows of gate_up are its gate's and then any of its up's
   int32_t count, per_token, hidden_size;
   Activation activation;
+  int32_t has_up;
+  int32_t scales_input;  // an expert's share multiplies its input instead of its output
+};
+
+// Which two columns of a head turn together.
+enum class Pairing : int32_t {
+  kHalves,            // i and i + size / 2
+  kAdjacent,          // 2i and 2i + 1
+  kAdjacentToHalves,  // the same, with the results stored as halves
 };
 
 struct Embed {
@@ -69,9 +96,17 @@ struct Project {
   int32_t accumulate;
 };
 
+// Each head has its own rows of the weight.
+struct ProjectHeads {
+  Slice source;
+  Matrix weight;
+  int32_t head_stride;  // in rows, a multiple of kPanelRows
+  Slice destination;
+};
+
 struct FloatProject {
   Slice source;
-  const float* weight;  // [outputs][inputs]
+  const float *weight, *bias;  // [outputs][inputs]; [outputs] or null
   Slice destination;
 };
 
@@ -89,36 +124,68 @@ struct GatedMlp {
 struct Normalize {
   Slice source;
   Norm norm;
-  Slice gate;  // without heads: none
   Slice destination;
   int32_t accumulate;
 };
 
-struct AddGated {
-  Slice source, gate, destination;
+struct Combine {
+  Slice source, gate;  // one may be absent
+  Slice destination;
+  int32_t accumulate;
+  Activation activation;
+  float gate_scale, scale;
+  const float* factor;  // one more scale, or null
+};
+
+struct Angles {
+  int32_t rotary_table;
+  Slice destination;
+};
+
+struct Rotate {
+  Slice heads;
+  Norm norm;
+  Slice angles;
+  Pairing pairing;
 };
 
 struct WriteKV {
-  Slice queries, keys, values;
+  Slice queries;  // optional
+  Slice keys, values;
   Norm query_norm, key_norm;
-  int32_t rotary_table;        // index into Step::rotary, or -1 for none
-  int32_t rotary_interleaved;  // pairs are (2i, 2i + 1) instead of (i, i + size / 2)
+  int32_t rotary_table;  // index into Step::rotary, or -1 for none
+  Pairing pairing;
   Attention attention;
+};
+
+// A page holds, for each layer, float16 keys [size][slots]: one for every `run` tokens, in the page
+// of the run's last token.
+struct ChooseKeys {
+  Slice queries, keys;
+  Slice head_weights;  // optional
+  int32_t run, slots, pool, cache_layer;
+  Slice destination;  // the numbers of the best runs, ascending, as floats; then infinity
 };
 
 struct Attend {
   Slice queries;
-  Slice gate;  // without heads: none
   Attention attention;
   Slice destination;
+  const float* sinks;  // [heads], or null
+  // Optional. These queries multiply the values, and the output is made of the keys.
+  Slice value_queries;
+  Slice chosen;  // optional, from ChooseKeys
+  int32_t chosen_run;
 };
 
-// The state is the last inputs, [taps - 1][channels]. A log entry is one token's input.
+// The state is the last inputs, [(taps - 1) * dilation][channels]. A log entry is one token's
+// input.
 struct Conv {
   Slice sources[3];
   int32_t sources_count;
-  const float* weight;  // [channels][taps]
-  int32_t taps;
+  const float *weight, *bias;  // [channels][taps]; [channels] or null
+  int32_t taps, dilation;
+  Activation activation;
   RecurrentPlace store;
   Slice destination;
 };
@@ -132,11 +199,26 @@ struct DeltaRule {
   Slice destination;
 };
 
+// Mamba 2's. Its state and log are laid out as the delta rule's.
+struct Scan {
+  Slice queries, keys, values, time_step;
+  const float *log_rate, *time_step_bias, *skip;  // [value heads]
+  float least_step, most_step;
+  RecurrentPlace store;
+  Slice destination;
+};
+
 // A token's routing is the shares of its experts and then their numbers, as floats.
 struct Route {
   Slice scores;
-  int32_t renormalize;  // the chosen experts' shares sum to one
   Slice routing;
+  int32_t is_sigmoid;  // or else softmax
+  const float* bias;   // [experts], added for the choice alone; or null
+  int32_t groups, chosen_groups,
+      best_of_group;    // a group's score is the sum of so many of its best
+  int32_t renormalize;  // the chosen experts' shares are divided by their sum plus `epsilon`
+  float epsilon, scale;
+  const float* expert_scales;  // [experts], or null
 };
 
 struct RoutedExperts {
@@ -153,14 +235,19 @@ struct Select {
 enum class OpKind : int32_t {
   kEmbed,
   kProject,
+  kProjectHeads,
   kFloatProject,
   kGatedMlp,
   kNormalize,
-  kAddGated,
+  kCombine,
+  kAngles,
+  kRotate,
   kWriteKV,
+  kChooseKeys,
   kAttend,
   kConv,
   kDeltaRule,
+  kScan,
   kRoute,
   kRoutedExperts,
   kSelect,
@@ -185,7 +272,8 @@ struct Recurrence {
 struct Sequence {
   uint8_t* const* pages[kMaxPools];  // for past + tokens; null where a window has left them behind
   int64_t past, tokens;
-  int64_t keep;  // the last tokens that Select keeps
+  int64_t keep;       // the last tokens that Select keeps
+  int64_t first_row;  // its first token's, in the step's rotary tables and `ahead`
   Recurrence recurrence;
 };
 
@@ -199,8 +287,11 @@ struct Step {
   int64_t sequence_count;
   const int64_t* token_ids;  // of all sequences
   const RotaryTable* rotary;
+  // The later tokens that each token sees, as an image's do: in layers without a window, and in
+  // those with one. Null: none.
+  const int32_t *ahead, *ahead_in_window;
   float* hidden;  // null: working memory
-  float* logits;
+  float *output, *side;
   const int32_t* buffer_widths;
   int64_t buffer_count;
 };

@@ -9,7 +9,6 @@ struct Target {
   void (*decode_transposed)(int, const Matrix&, float*);
   void (*linear)(int, const Matrix&, const float*, int64_t, float*);
   void (*float_linear)(int, const float*, int64_t, int64_t, const float*, int64_t, float*);
-  void (*rms_norm)(int, const Norm&, int64_t, const float*, int64_t, float*);
   int (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
   void (*attend)(int, const Attention&, const Sequence*, int64_t, const float*, float*);
   void (*run_experts)(int, const Experts&, const float*, int64_t, const float*, float*);

@@ -1,5 +1,7 @@
-"""ChatGLM2, ChatGLM3 and GLM-4-9B, which load onto transformers' GLM classes."""
+"""ChatGLM's checkpoints, which load onto transformers' GLM classes."""
+
+from dataclasses import replace
 
 from . import glm
 
-FAMILY = glm.FAMILY
+FAMILY = replace(glm.FAMILY, known_as="ChatGLM2, ChatGLM3")

@@ -1,14 +1,12 @@
 """Gemma 3's text model: normalized heads, and a rotary table for each type of layer."""
 
 from dataclasses import replace
-from functools import partial
 
 from . import gemma2
 
 FAMILY = replace(
     gemma2.FAMILY,
-    layer=partial(gemma2.layer, head_norms=True),
+    known_as="Gemma 3",
     rotary_per_layer_type=True,
     attention_soft_cap=None,  # the config has the field, but the model does not apply it
-    wrappers=("gemma3",),
 )

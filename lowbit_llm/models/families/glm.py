@@ -1,14 +1,9 @@
 """GLM: the rotary embedding turns adjacent pairs, in part of each head."""
 
-from typing import Any
+from functools import partial
 
-from ..blocks import pre_norm_layer
-from ..builder import Builder
+from ...kernels.structs import Pairing
+from ..blocks.layers import pre_norm_layer
 from ..family import Family
 
-
-def layer(b: Builder, m: Any) -> None:
-    pre_norm_layer(b, m, interleaved=True)
-
-
-FAMILY = Family(layer)
+FAMILY = Family("GLM-4-9B, GLM-Edge", partial(pre_norm_layer, pairing=Pairing.ADJACENT))

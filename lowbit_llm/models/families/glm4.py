@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from ..blocks import attention, gated_mlp
+from ...kernels.structs import Pairing
+from ..blocks.attention import attention
+from ..blocks.mlp import mlp
 from ..builder import Builder
 from ..family import Family
 
 
 def layer(b: Builder, m: Any) -> None:
-    x = attention(b, b.norm(b.hidden, m.input_layernorm), m.self_attn, interleaved=True)
+    x = attention(b, b.norm(b.hidden, m.input_layernorm), m.self_attn, pairing=Pairing.ADJACENT)
     b.residual(b.norm(x, m.post_self_attn_layernorm))
-    x = gated_mlp(b, b.norm(b.hidden, m.post_attention_layernorm), m.mlp)
+    x = mlp(b, b.norm(b.hidden, m.post_attention_layernorm), m.mlp)
     b.residual(b.norm(x, m.post_mlp_layernorm))
 
 
-FAMILY = Family(layer)
+FAMILY = Family("GLM-4-0414, GLM-Z1", layer)

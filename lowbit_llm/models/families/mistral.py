@@ -1,14 +1,6 @@
 """Mistral: Llama with one optional window for all layers."""
 
-from typing import Any
-
-from ..blocks import pre_norm_layer
-from ..builder import Builder
+from ..blocks.layers import windowed_layer
 from ..family import Family
 
-
-def layer(b: Builder, m: Any) -> None:
-    pre_norm_layer(b, m, window=getattr(b.config, "sliding_window", None))
-
-
-FAMILY = Family(layer)
+FAMILY = Family("Mistral 7B, Nemo, Small 3, Devstral, Magistral", windowed_layer)

@@ -1,14 +1,6 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in most or all layers."""
 
-from typing import Any
-
-from ..blocks import pre_norm_layer
-from ..builder import Builder
+from ..blocks.layers import windowed_layer
 from ..family import Family
 
-
-def layer(b: Builder, m: Any) -> None:
-    pre_norm_layer(b, m, window=getattr(b.config, "sliding_window", None), head_norms=True)
-
-
-FAMILY = Family(layer)
+FAMILY = Family("Qwen3-30B-A3B, Qwen3-235B, Qwen3-Coder", windowed_layer)

@@ -4,4 +4,4 @@ from dataclasses import replace
 
 from . import qwen3_5_text
 
-FAMILY = replace(qwen3_5_text.FAMILY, wrappers=())
+FAMILY = replace(qwen3_5_text.FAMILY, known_as="Qwen3-Next, Qwen3-Coder-Next")

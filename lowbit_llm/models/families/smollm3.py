@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ..blocks import pre_norm_layer
+from ...kernels.structs import Pairing
+from ..blocks.layers import windowed_layer
 from ..builder import Builder
 from ..family import Family
 
 
 def layer(b: Builder, m: Any) -> None:
-    pre_norm_layer(b, m, window=m.self_attn.sliding_window, rotary=bool(m.self_attn.use_rope))
+    windowed_layer(b, m, pairing=Pairing.HALVES if m.self_attn.use_rope else None)
 
 
-FAMILY = Family(layer)
+FAMILY = Family("SmolLM3", layer)

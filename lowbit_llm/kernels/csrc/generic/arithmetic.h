@@ -14,6 +14,10 @@ LOWBIT_INLINE Ints round_to_ints(Floats value) {
   return (Ints)((Words)(value + kRounder) - (Words)splat(kRounder));
 }
 
+LOWBIT_INLINE Floats load_cached(const float* from) { return load<Floats>(from); }
+LOWBIT_INLINE Floats load_cached(const uint16_t* from) { return load_halves(from); }
+LOWBIT_INLINE Floats load_cached(const int8_t* from) { return load_int8s(from); }
+
 // NaN passes through.
 LOWBIT_INLINE Floats clamp(Floats value, float lowest, float highest) {
   return lesser(splat(highest), greater(splat(lowest), value));

@@ -31,4 +31,16 @@ struct Batch {
     for (int64_t i = 0; i < sequence; ++i) first += sequences[i].tokens;
     return first;
   }
+  // A token's sequence, and its index among that one's tokens.
+  std::pair<const Sequence&, int64_t> locate(int64_t token) const {
+    const Sequence* sequence = sequences;
+    for (; token >= sequence->tokens; ++sequence) token -= sequence->tokens;
+    return {*sequence, token};
+  }
+  int64_t longest() const {
+    int64_t length = 0;
+    for (int64_t i = 0; i < count; ++i)
+      length = std::max(length, sequences[i].past + sequences[i].tokens);
+    return length;
+  }
 };

@@ -1,21 +1,6 @@
 // A mixture of experts. Each choice of an expert by a token is a "slot". Slots are sorted by
 // expert, so that an expert's weights are read once for all its tokens.
 
-// Takes the `chosen` experts with the largest softmax of `scores`, which it overwrites.
-inline void route(float* scores, int count, bool renormalize, float* routing, int chosen) {
-  const float largest = *std::max_element(scores, scores + count);
-  float total = 0, chosen_total = 0;
-  for (int i = 0; i < count; i += kLanes)
-    store_first(scores + i, exponential(load_first(scores + i, count - i) - largest), count - i);
-  for (int i = 0; i < count; ++i) total += scores[i];
-  for (int rank = 0; rank < chosen; ++rank) {
-    float* best = std::max_element(scores, scores + count);
-    routing[chosen + rank] = static_cast<float>(best - scores);
-    chosen_total += routing[rank] = std::exchange(*best, -1.f);
-  }
-  for (int rank = 0; rank < chosen; ++rank) routing[rank] /= renormalize ? chosen_total : total;
-}
-
 class ExpertsRun {
  public:
   // Takes memory for any experts that are no larger than these.
@@ -39,11 +24,14 @@ class ExpertsRun {
     const auto read_input = [&](int64_t slot, int64_t column, int64_t count,
                                 Floats(&values)[kGroupVectors]) {
       input.reader()(slots_[slot].token, column, count, values);
+      for (int i = 0; experts.scales_input && i < kGroupVectors; ++i)
+        values[i] *= slots_[slot].share;
     };
-    project_slots(worker, experts.gate_up, 2 * width, slots, read_input, wide_, wide_stride_);
+    project_slots(worker, experts.gate_up, (1 + experts.has_up) * width, slots, read_input, wide_,
+                  wide_stride_);
     project_slots(worker, experts.down, size, slots,
-                  ReadGated{wide_, wide_stride_, width, experts.activation}, narrow_,
-                  narrow_stride_);
+                  ReadGated{wide_, wide_stride_, width, experts.activation, experts.has_up != 0},
+                  narrow_, narrow_stride_);
 
     // In the order of the token's own choices, which no other token can change.
     worker.share(tokens, [&](int64_t token) {
@@ -51,7 +39,8 @@ class ExpertsRun {
         Floats sum = {};
         for (int rank = 0; rank < experts.per_token; ++rank) {
           const float* own = narrow_ + slot_of_[token * experts.per_token + rank] * narrow_stride_;
-          sum += load_first(own + at, size - at) * routing.row(token)[rank];
+          sum += load_first(own + at, size - at) *
+                 (experts.scales_input ? 1 : routing.row(token)[rank]);
         }
         float* to = output.row(token) + at;
         store_first(to, accumulate ? load_first(to, size - at) + sum : sum, size - at);
@@ -65,6 +54,7 @@ class ExpertsRun {
   };
   struct Slot {
     int64_t token, busy_index;
+    float share;
   };
 
   void sort_slots(const Experts& experts, const Heads& routing, int64_t slots) const {
@@ -84,6 +74,7 @@ class ExpertsRun {
     for (int64_t i = 0; i < slots; ++i) {
       slot_of_[i] = next_slot_[chosen(i)]++;
       slots_[slot_of_[i]].token = i / experts.per_token;
+      slots_[slot_of_[i]].share = routing.row(i / experts.per_token)[i % experts.per_token];
     }
   }
 

@@ -1,5 +1,7 @@
 // Where keys and values lie in the pages of the cache, and how they are rounded on the way in.
 
+enum class Field { kKeys, kValues };
+
 // One KV head of one layer, in one sequence's pages. Element is uint16_t (float16) or int8_t.
 template <class Element>
 class HeadPages {
@@ -8,31 +10,43 @@ class HeadPages {
 
   HeadPages(const Attention& attention, const Sequence& sequence, int64_t kv_head)
       : pages_(sequence.pages[attention.pool]),
-        elements_(int64_t{kPageTokens} * attention.head_size) {
-    const int64_t head_bytes =
-        2 * (elements_ * sizeof(Element) + (kScaled ? kPageTokens * sizeof(float) : 0));
+        key_size_(attention.head_size),
+        value_size_(attention.value_size) {
+    const int64_t head_bytes = kPageTokens * ((key_size_ + value_size_) * sizeof(Element) +
+                                              (kScaled ? 2 * sizeof(float) : 0));
     offset_ = (int64_t{attention.cache_layer} * attention.kv_heads + kv_head) * head_bytes;
   }
 
   Element* keys(int64_t page) const { return reinterpret_cast<Element*>(pages_[page] + offset_); }
-  Element* values(int64_t page) const { return keys(page) + elements_; }
+  Element* values(int64_t page) const { return keys(page) + kPageTokens * key_size_; }
   float* key_scales(int64_t page) const {
-    return reinterpret_cast<float*>(values(page) + elements_);
+    return reinterpret_cast<float*>(values(page) + kPageTokens * value_size_);
   }
   float* value_scales(int64_t page) const { return key_scales(page) + kPageTokens; }
 
+  int size(Field field) const { return field == Field::kKeys ? key_size_ : value_size_; }
+  // For values, and for keys that lie by token.
+  Element* row(Field field, int64_t position) const {
+    const int64_t page = position / kPageTokens;
+    return (field == Field::kKeys ? keys(page) : values(page)) +
+           position % kPageTokens * size(field);
+  }
+  float scale(Field field, int64_t position) const {
+    const int64_t page = position / kPageTokens;
+    if (!kScaled) return 1;
+    return (field == Field::kKeys ? key_scales(page) : value_scales(page))[position % kPageTokens];
+  }
+
  private:
   uint8_t* const* pages_;
-  int64_t elements_, offset_;
+  int key_size_, value_size_;
+  int64_t offset_;
 };
 
 template <class Visit>
 LOWBIT_INLINE void with_cache_element(const Attention& attention, Visit&& visit) {
   return attention.int8_cache ? visit(int8_t{}) : visit(uint16_t{});
 }
-
-LOWBIT_INLINE Floats load_cached(const uint16_t* from) { return load_halves(from); }
-LOWBIT_INLINE Floats load_cached(const int8_t* from) { return load_int8s(from); }
 
 // NaN if any value is not finite, so that an int8 cache passes that on through its scale.
 inline float largest_magnitude(const float* head, int size) {
@@ -90,9 +104,14 @@ inline void append_head(const Attention& attention, const Sequence& sequence, in
     const int size = attention.head_size;
     Element stored_key[kMaxHeadSize];
     const float key_scale = round_for_cache(key, size, stored_key);
-    Element* keys = head.keys(page) + slot;
-    for (int i = 0; i < size; ++i) keys[i * kPageTokens] = stored_key[i];
-    const float value_scale = round_for_cache(value, size, head.values(page) + slot * size);
+    if (attention.keys_by_token) {
+      std::copy_n(stored_key, size, head.row(Field::kKeys, position));
+    } else {
+      Element* keys = head.keys(page) + slot;
+      for (int i = 0; i < size; ++i) keys[i * kPageTokens] = stored_key[i];
+    }
+    const float value_scale =
+        round_for_cache(value, attention.value_size, head.row(Field::kValues, position));
     if (head.kScaled) {
       head.key_scales(page)[slot] = key_scale;
       head.value_scales(page)[slot] = value_scale;
@@ -104,8 +123,8 @@ struct KeyAndValue {
   const float *key, *value;
 };
 
-// Caches what prepare(kv_head, token of the batch) gives for each new token, and adds to `status`
-// the flags for what the cache cannot hold well.
+// Caches what prepare(kv_head, token of the batch, its row of the step) gives for each new token,
+// and adds to `status` the flags for what the cache cannot hold well.
 template <class Prepare>
 void append_new_heads(Worker& worker, const Attention& attention, const Batch& batch,
                       std::atomic<int>& status, Prepare&& prepare) {
@@ -127,12 +146,13 @@ void append_new_heads(Worker& worker, const Attention& attention, const Batch& b
     const int64_t end = std::min(page_start + kPageTokens, sequence.past + sequence.tokens);
     int with_outliers = 0;
     for (int64_t position = begin; position < end; ++position) {
-      const KeyAndValue head = prepare(kv_head, first_token + position - sequence.past);
+      const int64_t index = position - sequence.past;
+      const KeyAndValue head = prepare(kv_head, first_token + index, sequence.first_row + index);
       append_head(attention, sequence, kv_head, position, head.key, head.value);
       if (attention.int8_cache) {
         with_outliers += has_outliers(head.key, attention.head_size);
       } else if (!fits_float16(head.key, attention.head_size) ||
-                 !fits_float16(head.value, attention.head_size)) {
+                 !fits_float16(head.value, attention.value_size)) {
         status |= kOutsideFloat16;
       }
     }
@@ -145,10 +165,10 @@ inline int append(int threads, const Attention& attention, const Sequence* seque
   std::atomic<int> status{kOk};
   run_team(threads, [&](Worker& worker) {
     append_new_heads(worker, attention, Batch(sequences, sequence_count), status,
-                     [&](int64_t kv_head, int64_t token) {
-                       const int64_t at =
-                           (token * attention.kv_heads + kv_head) * attention.head_size;
-                       return KeyAndValue{keys + at, values + at};
+                     [&](int64_t kv_head, int64_t token, int64_t) {
+                       const int64_t at = token * attention.kv_heads + kv_head;
+                       return KeyAndValue{keys + at * attention.head_size,
+                                          values + at * attention.value_size};
                      });
   });
   return status;

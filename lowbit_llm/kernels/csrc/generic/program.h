@@ -8,14 +8,19 @@ LOWBIT_INLINE void with_arguments(const Op& op, Visit&& visit) {
     return visit(*static_cast<const Name*>(op.arguments));
     LOWBIT_OP(Embed)
     LOWBIT_OP(Project)
+    LOWBIT_OP(ProjectHeads)
     LOWBIT_OP(FloatProject)
     LOWBIT_OP(GatedMlp)
     LOWBIT_OP(Normalize)
-    LOWBIT_OP(AddGated)
+    LOWBIT_OP(Combine)
+    LOWBIT_OP(Angles)
+    LOWBIT_OP(Rotate)
     LOWBIT_OP(WriteKV)
+    LOWBIT_OP(ChooseKeys)
     LOWBIT_OP(Attend)
     LOWBIT_OP(Conv)
     LOWBIT_OP(DeltaRule)
+    LOWBIT_OP(Scan)
     LOWBIT_OP(Route)
     LOWBIT_OP(RoutedExperts)
     LOWBIT_OP(Select)
@@ -26,7 +31,8 @@ LOWBIT_INLINE void with_arguments(const Op& op, Visit&& visit) {
 // The largest of each size that decides how much working memory a list of ops needs.
 struct WorkingSizes {
   int64_t columns = 0, normalized = 0, mlp_width = 0, adapter_ranks = 0;
-  int64_t heads_per_kv_head = 1, delta_key_size = 0;
+  int64_t head_columns = 0, heads_per_kv_head = 1, recurrent_key_size = 0, routed = 0;
+  bool chooses_keys = false;
   Experts experts = {};
 
   WorkingSizes(const Op* ops, int64_t count) {
@@ -47,7 +53,7 @@ struct WorkingSizes {
   }
   void add(const Project& op) {
     add_matrices(op.weights, op.weights_count);
-    if (op.norm.weight) raise(normalized, op.source.size);
+    if (op.norm.kind != NormKind::kNone) raise(normalized, op.source.size);
   }
   void add(const GatedMlp& op) {
     add_matrices(op.gate_up, op.gate_up_count);
@@ -58,7 +64,11 @@ struct WorkingSizes {
   void add(const Attend& op) {
     raise(heads_per_kv_head, op.attention.heads / op.attention.kv_heads);
   }
-  void add(const DeltaRule& op) { raise(delta_key_size, op.keys.size); }
+  void add(const ProjectHeads& op) { raise(head_columns, op.weight.columns); }
+  void add(const ChooseKeys&) { chooses_keys = true; }
+  void add(const DeltaRule& op) { raise(recurrent_key_size, op.keys.size); }
+  void add(const Scan& op) { raise(recurrent_key_size, op.keys.size); }
+  void add(const Route& op) { raise(routed, op.scores.size); }
   void add(const RoutedExperts& op) {
     raise(experts.count, op.experts.count);
     raise(experts.per_token, op.experts.per_token);
@@ -76,15 +86,20 @@ class ProgramRun {
       : step_(step),
         projections_(scratch, threads, batch.tokens, sizes.columns, sizes.normalized,
                      sizes.mlp_width, sizes.adapter_ranks),
+        head_projections_(scratch, threads, batch.tokens, sizes.head_columns),
+        indexer_(scratch, threads, sizes.chooses_keys, batch),
         attention_(scratch, threads, sizes.heads_per_kv_head, batch),
-        delta_rule_(scratch, threads, batch.tokens, sizes.delta_key_size),
+        recurrences_(scratch, threads, batch.tokens, sizes.recurrent_key_size),
         experts_(scratch, threads, sizes.experts, batch.tokens),
+        routing_stride_(spread_stride(2 * sizes.routed)),
+        routing_(scratch.take<float>(threads * routing_stride_)),
         buffers_(scratch.take<Buffer>(step.buffer_count)),
         selected_(scratch.take<Sequence>(batch.count)) {
     for (int index = 0; index < step.buffer_count; ++index) {
       const int64_t width = step.buffer_widths[index];
-      if (index == kLogitsBuffer || (index == kHiddenBuffer && step.hidden)) {
-        buffers_[index] = {index == kHiddenBuffer ? step.hidden : step.logits, width};
+      float* const given[] = {step.hidden, step.output, step.side};
+      if (index <= kSideBuffer && given[index]) {
+        buffers_[index] = {given[index], width};
       } else {
         const int64_t stride = spread_stride(width);
         buffers_[index] = {scratch.take<float>(batch.tokens * stride), stride};
@@ -93,6 +108,7 @@ class ProgramRun {
     for (int64_t index = 0; index < batch.count; ++index) {
       Sequence& kept = selected_[index] = batch.sequences[index];
       kept.past += kept.tokens - kept.keep;
+      kept.first_row += kept.tokens - kept.keep;
       kept.tokens = kept.keep;
     }
   }
@@ -135,8 +151,12 @@ class ProgramRun {
     projections_.project(worker, op, find(op.source), find(op.destination), batch.tokens);
   }
 
+  void run(Worker& worker, const ProjectHeads& op, const Batch& batch) const {
+    head_projections_.run(worker, op, find(op.source), find(op.destination), batch.tokens);
+  }
+
   void run(Worker& worker, const FloatProject& op, const Batch& batch) const {
-    float_project(worker, op.weight, find(op.source), find(op.destination), batch.tokens);
+    float_project(worker, op.weight, op.bias, find(op.source), find(op.destination), batch.tokens);
   }
 
   void run(Worker& worker, const GatedMlp& op, const Batch& batch) const {
@@ -144,53 +164,80 @@ class ProgramRun {
   }
 
   void run(Worker& worker, const Normalize& op, const Batch& batch) const {
-    const Heads source = find(op.source), gate = find(op.gate), output = find(op.destination);
+    const Heads source = find(op.source), output = find(op.destination);
     worker.share(batch.tokens, [&](int64_t token) {
-      for (int head = 0; head < source.count; ++head) {
-        float* to = output.at(token, head);
-        normalize(op.norm, source.at(token, head), source.size, to, op.accumulate);
-        if (gate.values) multiply_by_silu(to, gate.at(token, head), source.size);
-      }
+      for (int head = 0; head < source.count; ++head)
+        normalize(op.norm, source.at(token, head), source.size, output.at(token, head), head,
+                  op.accumulate);
     });
   }
 
-  void run(Worker& worker, const AddGated& op, const Batch& batch) const {
+  void run(Worker& worker, const Combine& op, const Batch& batch) const {
     const Heads source = find(op.source), gate = find(op.gate), output = find(op.destination);
+    worker.share(batch.tokens, [&](int64_t token) { combine(op, source, gate, output, token); });
+  }
+
+  void run(Worker& worker, const Angles& op, const Batch& batch) const {
+    const RotaryTable& table = step_.rotary[op.rotary_table];
+    const Heads output = find(op.destination);
     worker.share(batch.tokens, [&](int64_t token) {
-      add_scaled_row(output.row(token), source.row(token), sigmoid(splat(*gate.row(token))),
-                     source.size);
+      const auto [sequence, index] = batch.locate(token);
+      const int64_t at = (sequence.first_row + index) * table.size, half = table.size / 2;
+      std::copy_n(table.cos + at, half, output.row(token));
+      std::copy_n(table.sin + at, half, output.row(token) + half);
+    });
+  }
+
+  void run(Worker& worker, const Rotate& op, const Batch& batch) const {
+    const Heads heads = find(op.heads), angles = find(op.angles);
+    worker.share(batch.tokens, [&](int64_t token) {
+      const float *cos = angles.row(token), *sin = cos + angles.size / 2;
+      for (int index = 0; index < heads.count; ++index) {
+        float* head = heads.at(token, index);
+        if (op.norm.kind != NormKind::kNone) normalize(op.norm, head, heads.size, head, index);
+        rotate_head(head, cos, sin, angles.size, op.pairing);
+      }
     });
   }
 
   void run(Worker& worker, const WriteKV& op, const Batch& batch) {
     constexpr int kTokensAhead = 4;
     const Heads queries = find(op.queries), keys = find(op.keys), values = find(op.values);
-    const int64_t size = keys.size, group = queries.count / keys.count;
-    const auto fetch_ahead = [&](const Heads& heads, float* head) {
+    const int64_t group = queries.count / keys.count;
+    const auto fetch_ahead = [&](const Heads& heads, int64_t token, int64_t index) {
       // A head's tokens lie too far apart for the CPU to foresee.
-      for (int64_t at = 0; at < size; at += kLineBytes / sizeof(float))
+      float* head = heads.at(token, index);
+      for (int64_t at = 0; at < heads.size; at += kLineBytes / sizeof(float))
         prefetch(head, (kTokensAhead * heads.token_stride + at) * sizeof(float));
       return head;
     };
-    const auto prepare = [&](float* head, const Norm& norm, int64_t token) {
-      if (norm.weight) normalize(norm, head, size, head);
-      if (op.rotary_table < 0) return head;
-      const RotaryTable& table = step_.rotary[op.rotary_table];
-      rotate_head(head, table.cos + token * table.size, table.sin + token * table.size, table.size,
-                  op.rotary_interleaved);
-      return head;
-    };
-    append_new_heads(worker, op.attention, batch, status_, [&](int64_t kv_head, int64_t token) {
+    const auto prepare_head = [&](int64_t kv_head, int64_t token, int64_t row) {
+      const auto turned = [&](const Heads& heads, int64_t index, const Norm& norm) {
+        float* head = fetch_ahead(heads, token, index);
+        if (norm.kind != NormKind::kNone) normalize(norm, head, heads.size, head, index);
+        if (op.rotary_table < 0) return head;
+        const auto [cos, sin, size] = step_.rotary[op.rotary_table];
+        rotate_head(head, cos + row * size, sin + row * size, size, op.pairing);
+        return head;
+      };
       for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head)
-        prepare(fetch_ahead(queries, queries.at(token, head)), op.query_norm, token);
-      return KeyAndValue{prepare(fetch_ahead(keys, keys.at(token, kv_head)), op.key_norm, token),
-                         fetch_ahead(values, values.at(token, kv_head))};
-    });
+        turned(queries, head, op.query_norm);
+      return KeyAndValue{turned(keys, kv_head, op.key_norm), fetch_ahead(values, token, kv_head)};
+    };
+    append_new_heads(worker, op.attention, batch, status_, prepare_head);
+  }
+
+  void run(Worker& worker, const ChooseKeys& op, const Batch& batch) const {
+    indexer_.run(worker, op, batch, find(op.queries), find(op.keys), find(op.head_weights),
+                 find(op.destination));
   }
 
   void run(Worker& worker, const Attend& op, const Batch& batch) const {
-    attention_.run(worker, op.attention, batch, find(op.queries), find(op.gate),
-                   find(op.destination));
+    const int32_t* ahead = op.attention.window ? step_.ahead_in_window : step_.ahead;
+    attention_.run(worker,
+                   {op.attention, find(op.queries), find(op.destination), op.sinks,
+                    find(op.value_queries), find(op.chosen), op.chosen_run, ahead},
+                   batch);
   }
 
   void run(Worker& worker, const Conv& op, const Batch& batch) const {
@@ -199,15 +246,21 @@ class ProgramRun {
   }
 
   void run(Worker& worker, const DeltaRule& op, const Batch& batch) const {
-    const DeltaRuleRun::Inputs inputs{find(op.queries), find(op.keys), find(op.values),
-                                      find(op.beta), find(op.time_step)};
-    delta_rule_.run(worker, op, batch, inputs, find(op.destination));
+    const RecurrenceRun::Inputs inputs{find(op.queries), find(op.keys), find(op.values),
+                                       find(op.beta), find(op.time_step)};
+    recurrences_.run(worker, op, batch, inputs, find(op.destination));
+  }
+
+  void run(Worker& worker, const Scan& op, const Batch& batch) const {
+    const RecurrenceRun::Inputs inputs{
+        find(op.queries), find(op.keys), find(op.values), {}, find(op.time_step)};
+    recurrences_.run(worker, op, batch, inputs, find(op.destination));
   }
 
   void run(Worker& worker, const Route& op, const Batch& batch) const {
     const Heads scores = find(op.scores), routing = find(op.routing);
     worker.share(batch.tokens, [&](int64_t token) {
-      route(scores.row(token), scores.size, op.renormalize, routing.row(token), routing.size / 2);
+      route(op, scores.row(token), routing.row(token), routing_ + worker.index * routing_stride_);
     });
   }
 
@@ -220,7 +273,7 @@ class ProgramRun {
     const Batch kept(selected_, batch.count);
     if (kept.tokens == batch.tokens) return;
     worker.share(op.buffers, [&](int64_t index) {
-      if (index == kLogitsBuffer) return;
+      if (index == kOutputBuffer) return;
       const auto [values, stride] = buffers_[index];
       int64_t end = 0, to = 0;
       for (const Sequence* each = batch.sequences; each < batch.sequences + batch.count; ++each) {
@@ -235,9 +288,13 @@ class ProgramRun {
 
   const Step& step_;
   const ProjectionRun projections_;
+  const HeadProjectionRun head_projections_;
+  const IndexerRun indexer_;
   const AttentionRun attention_;
-  const DeltaRuleRun delta_rule_;
+  const RecurrenceRun recurrences_;
   const ExpertsRun experts_;
+  const int64_t routing_stride_;
+  float* const routing_;  // per worker
   Buffer* const buffers_;
   Sequence* const selected_;  // the sequences as Select leaves them
   std::atomic<int> status_{kOk};

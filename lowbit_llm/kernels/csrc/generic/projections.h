@@ -40,7 +40,7 @@ class ProjectionRun {
   static constexpr int kFewTokens = 4;
 
   ReadRows normalized(Worker& worker, const Norm& norm, const Heads& source, int64_t tokens) const {
-    if (!norm.weight) return source.reader();
+    if (norm.kind == NormKind::kNone) return source.reader();
     // For a few tokens, repeating the norm on every worker is quicker than a barrier.
     const bool repeat = tokens <= kFewTokens;
     float* rows = normalized_ + (repeat ? worker.index * kFewTokens * normalized_stride_ : 0);
@@ -68,4 +68,36 @@ class ProjectionRun {
   const GatedProjection gated_;
   float* const wide_;        // [tokens][wide_stride_]: gate and up
   float* const normalized_;  // [tokens][normalized_stride_], or kFewTokens rows for each worker
+};
+
+// A worker takes one head at a time, for all tokens.
+class HeadProjectionRun {
+ public:
+  HeadProjectionRun(Scratch& scratch, int threads, int64_t tokens, int64_t most_columns)
+      : own_tokens_(most_columns ? round_up(tokens, kTileTokens) + kTileTokens : 0),
+        groups_(divide_up(most_columns, kGroupSize)),
+        buffers_(scratch, threads, threads * own_tokens_, most_columns) {}
+
+  void run(Worker& worker, const ProjectHeads& op, const Heads& source, const Heads& output,
+           int64_t tokens) const {
+    const RoundedInput input{buffers_.rounded + worker.index * own_tokens_ * groups_, tokens,
+                             group_count(op.weight)};
+    worker.share(source.count, [&](int64_t head) {
+      Matrix matrix = rows_from(op.weight, head * op.head_stride);
+      matrix.rows = output.size;
+      const ReadRows read{source.at(0, head), source.token_stride};
+      for (int64_t token = 0; token < tokens; ++token) {
+        const int64_t first = token / kTileTokens * kTileTokens;
+        round_token(matrix, read, token, 0, input.groups_per_token,
+                    input.tile(first) + token - first, input.tile_tokens(first),
+                    buffers_.own(worker));
+      }
+      multiply_tiles(matrix, 0, divide_up(matrix.rows, kTileRows), input,
+                     {output.at(0, head), output.token_stride, false}, buffers_.own(worker));
+    });
+  }
+
+ private:
+  const int64_t own_tokens_, groups_;
+  const MultiplyBuffers buffers_;
 };

@@ -1,79 +1,29 @@
 // Layers with a running state. Prompts take the same steps as decoding, token by token, since the
 // bits of a chunked form would depend on the chunks.
 
-// A causal convolution of each channel by itself, followed by SiLU.
-inline void convolve_channels(const Conv& conv, const Sequence& sequence, int64_t channel,
-                              const float* input, int64_t input_stride, float* output,
-                              int64_t output_stride) {
-  const Recurrence& recurrence = sequence.recurrence;
-  const int64_t channels = conv.destination.size, last = conv.taps - 1;
-  const int64_t state_at = conv.store.state_at + channel, log_at = conv.store.log_at + channel;
-  const int64_t firm = sequence.tokens - recurrence.tentative;
-  float by_tap[kMaxTaps][kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int tap = 0; tap <= last; ++tap)
-      by_tap[tap][lane] = conv.weight[(channel + lane) * conv.taps + tap];
-  }
-  // Negative tokens lie in the log and, before that, in the state.
-  const auto input_of = [&](int64_t token) {
-    if (token >= 0) return load<Floats>(input + token * input_stride);
-    const int64_t entry = token + recurrence.logged;
-    return entry >= 0 ? load<Floats>(recurrence.log + entry * recurrence.log_width + log_at)
-                      : load<Floats>(recurrence.state + state_at + (entry + last) * channels);
-  };
-  for (int64_t token = 0; token < sequence.tokens; ++token) {
-    Floats sum = {};
-    for (int tap = 0; tap <= last; ++tap)
-      sum = multiply_add(load<Floats>(by_tap[tap]), input_of(token - last + tap), sum);
-    store(output + token * output_stride, sum * sigmoid(sum));
-  }
-  // Oldest first, so that a state that is updated in place is read before it is overwritten.
-  for (int tap = 0; tap < last; ++tap)
-    store(recurrence.new_state + state_at + tap * channels, input_of(firm - last + tap));
-  for (int64_t entry = 0; entry < recurrence.tentative; ++entry)
-    store(recurrence.new_log + entry * recurrence.log_width + log_at, input_of(firm + entry));
-}
-
-// The sources' heads, one after the other, are the channels.
-inline void convolve(Worker& worker, const Conv& conv, const Batch& batch, const Heads* sources,
-                     const Heads& output) {
-  int64_t heads = 0;
-  for (int i = 0; i < conv.sources_count; ++i) heads += sources[i].count;
-  worker.share(batch.count * heads, [&](int64_t item) {
-    const int64_t first = batch.first_token(item / heads);
-    const Sequence& sequence = batch.sequences[item / heads];
-    const Heads* source = sources;
-    int64_t head = item % heads, channel = 0;
-    for (; head >= source->count; head -= source->count, ++source)
-      channel += source->count * source->size;
-    channel += head * source->size;
-    for (int at = 0; sequence.tokens && at < source->size; at += kLanes) {
-      convolve_channels(conv, sequence, channel + at, source->at(first, head) + at,
-                        source->token_stride, output.row(first) + channel + at,
-                        output.token_stride);
-    }
-  });
-}
-
 // The gated delta rule. With S a head's state [key size][value size], each token does
 //
 //   correction = beta * (value - decay * key S)
 //   output     = decay * query S + (query . key) correction
 //   S          = decay * S + key^T correction
 //
+// Mamba 2's scan is the same with correction = time step * value, and adds skip * value to the
+// output.
+//
 // Columns of S are independent, so kStateColumns of them go through all tokens while they stay in
 // the first-level cache. One pass over them applies a token's update and makes the next one's sums.
-class DeltaRuleRun {
+class RecurrenceRun {
  public:
   struct Inputs {
     Heads queries, keys, values, beta, time_step;
   };
 
-  DeltaRuleRun(Scratch& scratch, int threads, int64_t most_tokens, int64_t most_key_size)
+  RecurrenceRun(Scratch& scratch, int threads, int64_t most_tokens, int64_t most_key_size)
       : own_floats_(most_key_size ? most_tokens * prepared_floats(most_key_size) : 0),
         prepared_(scratch.take<float>(threads * own_floats_)) {}
 
-  void run(Worker& worker, const DeltaRule& rule, const Batch& batch, const Inputs& inputs,
+  template <class Rule>
+  void run(Worker& worker, const Rule& rule, const Batch& batch, const Inputs& inputs,
            const Heads& output) const {
     const int64_t heads = inputs.values.count;
     float* const prepared = prepared_ + worker.index * own_floats_;
@@ -91,7 +41,7 @@ class DeltaRuleRun {
  private:
   static constexpr int kVectors = kStateColumns / kLanes;
   // A prepared token is its key, its query, and then these.
-  enum { kDecay, kBeta, kOverlap };
+  enum { kDecay, kBeta, kOverlap, kSkip };
   static constexpr int64_t prepared_floats(int64_t key_size) { return 2 * key_size + 16; }
 
   struct Update {
@@ -115,15 +65,28 @@ class DeltaRuleRun {
     float *query = key + size, *numbers = query + size;
     scale_to_length(inputs.keys.at(token, key_head), size, 1, key);
     scale_to_length(inputs.queries.at(token, key_head), size, 1 / std::sqrt(1.f * size), query);
-    const float step = *inputs.time_step.at(token, head) + rule.time_step_bias[head];
-    const float softplus = step > 20 ? step : std::log1p(std::exp(step));
-    numbers[kDecay] = exponential(splat(-std::exp(rule.log_rate[head]) * softplus))[0];
+    const float step = softplus(*inputs.time_step.at(token, head) + rule.time_step_bias[head]);
+    numbers[kDecay] = exponential(splat(-std::exp(rule.log_rate[head]) * step))[0];
     numbers[kBeta] = sigmoid(splat(*inputs.beta.at(token, head)))[0];
     numbers[kOverlap] = dot_product(key, query, size);
   }
 
+  static void prepare(const Scan& scan, const Inputs& inputs, int64_t token, int64_t head,
+                      float* key) {
+    const int size = inputs.keys.size;
+    const int64_t key_head = head / (inputs.values.count / inputs.keys.count);
+    float *query = key + size, *numbers = query + size;
+    std::copy_n(inputs.keys.at(token, key_head), size, key);
+    std::copy_n(inputs.queries.at(token, key_head), size, query);
+    const float step = softplus(*inputs.time_step.at(token, head) + scan.time_step_bias[head]);
+    numbers[kBeta] = std::clamp(step, scan.least_step, scan.most_step);
+    numbers[kDecay] = exponential(splat(-std::exp(scan.log_rate[head]) * numbers[kBeta]))[0];
+    numbers[kOverlap] = dot_product(key, query, size);
+    numbers[kSkip] = scan.skip[head];
+  }
+
   // One pass over [size][kStateColumns]. `token` is a prepared one.
-  template <bool Updates, bool Adds>
+  template <bool Updates, bool Adds, bool Corrects = false>
   static LOWBIT_INLINE Sums pass(const float* from, float* to, int size, const Update update,
                                  const float* token) {
     Sums sums = {};
@@ -140,7 +103,8 @@ class DeltaRuleRun {
           prefetch(from + at, size * kLineBytes);  // the next columns come from memory
         }
         if constexpr (Adds) {
-          sums.by_key[vector] = multiply_add(splat(token[row]), state, sums.by_key[vector]);
+          if constexpr (Corrects)
+            sums.by_key[vector] = multiply_add(splat(token[row]), state, sums.by_key[vector]);
           sums.by_query[vector] =
               multiply_add(splat(token[size + row]), state, sums.by_query[vector]);
         }
@@ -149,9 +113,11 @@ class DeltaRuleRun {
     return sums;
   }
 
-  static void run_columns(const DeltaRule& rule, const Sequence& sequence, int64_t head, int column,
+  template <class Rule>
+  static void run_columns(const Rule& rule, const Sequence& sequence, int64_t head, int column,
                           const float* prepared, const Heads& values, const Heads& output,
                           int64_t first_token) {
+    constexpr bool kCorrects = std::is_same_v<Rule, DeltaRule>;
     const Recurrence& recurrence = sequence.recurrence;
     const int size = rule.keys.size, width = values.size;
     const int64_t state_at = rule.store.state_at + (head * width + column) * size;
@@ -182,8 +148,9 @@ class DeltaRuleRun {
       if (index == firm) apply_update(recurrence.new_state + state_at);
       const float *token = prepared + index * prepared_floats(size), *numbers = token + 2 * size;
       prefetch(value, (index + 2) * values.token_stride * sizeof(float));
-      const Sums sums = update.key ? pass<true, true>(state, working, size, update, token)
-                                   : pass<false, true>(state, nullptr, size, update, token);
+      const Sums sums = update.key
+                            ? pass<true, true, kCorrects>(state, working, size, update, token)
+                            : pass<false, true, kCorrects>(state, nullptr, size, update, token);
       if (update.key) state = working;
       update.key = token;
       update.decay = numbers[kDecay];
@@ -191,8 +158,10 @@ class DeltaRuleRun {
       for (int vector = 0; vector < kVectors; ++vector) {
         const Floats given = load<Floats>(value + index * values.token_stride + vector * kLanes);
         update.correction[vector] = (given - sums.by_key[vector] * update.decay) * numbers[kBeta];
-        store(out + index * output.token_stride + vector * kLanes,
-              sums.by_query[vector] * update.decay + update.correction[vector] * numbers[kOverlap]);
+        Floats result =
+            sums.by_query[vector] * update.decay + update.correction[vector] * numbers[kOverlap];
+        if constexpr (!kCorrects) result += given * numbers[kSkip];
+        store(out + index * output.token_stride + vector * kLanes, result);
       }
       if (index < firm) continue;
       float* entry = recurrence.new_log + (index - firm) * recurrence.log_width + log_at;

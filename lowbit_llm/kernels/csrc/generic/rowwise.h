@@ -1,13 +1,33 @@
 // Float operations on single rows, in a fixed order, so that a row's bits ignore its batch.
 
-// `output` may be `input`. With `accumulate`, the result is added to it.
-inline void normalize(const Norm& norm, const float* input, int64_t width, float* output,
-                      bool accumulate = false) {
-  const float mean_square = dot_product(input, input, width) / static_cast<float>(width);
-  const float inverse = 1 / std::sqrt(mean_square + norm.epsilon);
+// The mean of value(column, count) over `width` columns, summed as dot_products sums.
+template <class Value>
+LOWBIT_INLINE float mean_of(int64_t width, Value&& value) {
+  Floats sums[kSumVectors] = {};
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats weight = load_first(norm.weight + i, width - i) + norm.weight_offset;
-    Floats value = load_first(input + i, width - i) * inverse * weight;
+    const Ints is_inside = lane_numbers() < static_cast<int32_t>(width - i);
+    sums[i / kLanes % kSumVectors] += is_inside ? value(i, width - i) : Floats{};
+  }
+  return fold<1>(sums)[0] / static_cast<float>(width);
+}
+
+// One head. `output` may be `input`. With `accumulate`, the result is added to it.
+inline void normalize(const Norm& norm, const float* input, int64_t width, float* output,
+                      int64_t head = 0, bool accumulate = false) {
+  const auto given = [&](int64_t at, int64_t count) { return load_first(input + at, count); };
+  const bool is_centered = norm.kind == NormKind::kLayer;
+  const float mean = is_centered ? mean_of(width, given) : 0;
+  const auto squared = [&](int64_t at, int64_t count) {
+    return (given(at, count) - mean) * (given(at, count) - mean);
+  };
+  const float variance = is_centered ? mean_of(width, squared)
+                                     : dot_product(input, input, width) / static_cast<float>(width);
+  const float inverse = 1 / std::sqrt(variance + norm.epsilon);
+  const int64_t own = norm.width > width ? head * width : 0;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Floats value = (given(i, width - i) - mean) * inverse;
+    if (norm.weight) value *= load_first(norm.weight + own + i, width - i) + norm.weight_offset;
+    if (norm.bias) value += load_first(norm.bias + own + i, width - i);
     if (accumulate) value += load_first(output + i, width - i);
     store_first(output + i, value, width - i);
   }
@@ -15,15 +35,23 @@ inline void normalize(const Norm& norm, const float* input, int64_t width, float
 
 // Turns the first `size` values of one head. cos and sin hold size / 2 angles.
 inline void rotate_head(float* head, const float* cos, const float* sin, int64_t size,
-                        bool interleaved) {
+                        Pairing pairing) {
   const int64_t half = size / 2;
-  if (interleaved) {
+  if (pairing == Pairing::kAdjacent) {
     for (int64_t i = 0; i < half; ++i) {
       const float first = head[2 * i], second = head[2 * i + 1];
       head[2 * i] = first * cos[i] - second * sin[i];
       head[2 * i + 1] = second * cos[i] + first * sin[i];
     }
     return;
+  }
+  if (pairing == Pairing::kAdjacentToHalves) {
+    float seconds[kMaxHeadSize / 2];
+    for (int64_t i = 0; i < half; ++i) {
+      head[i] = head[2 * i];
+      seconds[i] = head[2 * i + 1];
+    }
+    std::copy_n(seconds, half, head + half);
   }
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t count = half - i;
@@ -34,65 +62,44 @@ inline void rotate_head(float* head, const float* cos, const float* sin, int64_t
   }
 }
 
-// activation(gate) * up. Every activation is x * sigmoid(something).
-LOWBIT_INLINE Floats gated(Floats gate, Floats up, Activation activation) {
-  Floats argument = gate;
-  if (activation == Activation::kGeluTanh)
-    argument = gate * (1.59576912f + 0.0713548163f * (gate * gate));
-  if (activation == Activation::kClampedSwish) {
-    gate = lesser(splat(7.f), gate);
-    up = clamp(up, -7.f, 7.f) + 1.f;
-    argument = 1.702f * gate;
+// One token of a Combine. As in torch, one head or one column stands for all. An output that has
+// only one gets their sum.
+inline void combine(const Combine& op, const Heads& source, const Heads& gate, const Heads& output,
+                    int64_t token) {
+  const int heads = std::max({source.count, gate.count, output.count});
+  const int size = std::max({source.size, gate.size, output.size});
+  const float scale = op.factor ? op.scale * *op.factor : op.scale;
+  const auto find = [&](const Heads& each, int head) {
+    return each.values ? each.at(token, each.count > 1 ? head : 0) : nullptr;
+  };
+  for (int head = 0; head < heads; ++head) {
+    const float *values = find(source, head), *gates = find(gate, head);
+    float* to = find(output, head);
+    const bool adds = op.accumulate || (head > 0 && output.count == 1);
+    const Floats one = splat(1.f);
+    const Floats shared =
+        gate.size == 1 ? gated(splat(*gates * op.gate_scale), one, op.activation) : one;
+    const auto product = [&](int64_t at, int64_t count) {
+      const Floats value = !values            ? one
+                           : source.size == 1 ? splat(*values)
+                                              : load_first(values + at, count);
+      if (gate.size <= 1) return value * shared * scale;
+      return gated(load_first(gates + at, count) * op.gate_scale, value, op.activation) * scale;
+    };
+    if (output.size < size) {
+      *to = (adds ? *to : 0) + mean_of(size, product) * size;
+      continue;
+    }
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats value = product(i, size - i);
+      store_first(to + i, adds ? load_first(to + i, size - i) + value : value, size - i);
+    }
   }
-  return gate / (1.f + exponential(-argument)) * up;
-}
-
-LOWBIT_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
-
-inline void multiply_by_silu(float* values, const float* gate, int64_t width) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const int64_t left = width - i;
-    store_first(values + i,
-                gated(load_first(gate + i, left), load_first(values + i, left), Activation::kSilu),
-                left);
-  }
-}
-
-inline void add_scaled_row(float* sums, const float* values, Floats scale, int64_t width) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const int64_t left = width - i;
-    store_first(sums + i, load_first(sums + i, left) + load_first(values + i, left) * scale, left);
-  }
-}
-
-// A `read` for round_input: activation(gate) * up, from rows that hold gate and then up.
-struct ReadGated {
-  const float* rows;
-  int64_t stride, width;
-  Activation activation;
-
-  LOWBIT_INLINE void operator()(int64_t token, int64_t column, int64_t count,
-                                Floats (&values)[kGroupVectors]) const {
-    Floats up[kGroupVectors];
-    load_group(rows + token * stride + column, count, values);
-    load_group(rows + token * stride + width + column, count, up);
-    LOWBIT_UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) values[i] = gated(values[i], up[i], activation);
-  }
-};
-
-inline void rms_norm(int threads, const Norm& norm, int64_t width, const float* input,
-                     int64_t tokens, float* output) {
-  run_team(tokens > 1 ? threads : 1, [&](Worker& worker) {
-    worker.share(tokens, [&](int64_t token) {
-      normalize(norm, input + token * width, width, output + token * width);
-    });
-  });
 }
 
 // weight: [output.size][input.size]
-inline void float_project(Worker& worker, const float* weight, const Heads& input,
-                          const Heads& output, int64_t tokens) {
+inline void float_project(Worker& worker, const float* weight, const float* bias,
+                          const Heads& input, const Heads& output, int64_t tokens) {
   // A block of rows stays in the first-level cache while a block of tokens passes from the second.
   constexpr int kRows = 16, kTokens = 32, kAtOnce = 4;
   const int64_t columns = input.size, row_blocks = divide_up(output.size, kRows);
@@ -105,13 +112,16 @@ inline void float_project(Worker& worker, const float* weight, const Heads& inpu
       for (int64_t token = first_token; token < end_token; ++token)
         multiply(weight + row * columns, input.row(token), columns, output.row(token) + row);
     }
+    for (int64_t token = first_token; bias && token < end_token; ++token) {
+      for (int64_t row = first_row; row < end_row; ++row) output.row(token)[row] += bias[row];
+    }
   });
 }
 
 inline void float_linear(int threads, const float* weight, int64_t rows, int64_t columns,
                          const float* input, int64_t tokens, float* output) {
   run_team(threads, [&](Worker& worker) {
-    float_project(worker, weight, Heads::dense(input, 1, static_cast<int32_t>(columns)),
+    float_project(worker, weight, nullptr, Heads::dense(input, 1, static_cast<int32_t>(columns)),
                   Heads::dense(output, 1, static_cast<int32_t>(rows)), tokens);
   });
 }

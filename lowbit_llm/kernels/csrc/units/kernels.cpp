@@ -1,4 +1,4 @@
-// Every kernel but the tiles of the multiplies.
+// Every kernel but the tiles of the multiplies and of attention.
 #include "../target.h"
 #include "unit.h"
 
@@ -11,19 +11,26 @@ namespace {
 #include "../generic/quantize.h"
 #include "../generic/decode.h"
 #include "../generic/buffers.h"
+#include "../generic/functions.h"
 #include "../generic/rowwise.h"
 #include "../generic/gated_projection.h"
 #include "../generic/projections.h"
 #include "../generic/kv_pages.h"
+#include "../generic/softmax.h"
+#include "../generic/dense_keys.h"
+#include "../generic/gathered_keys.h"
 #include "../generic/attention.h"
+#include "../generic/indexer.h"
+#include "../generic/routing.h"
 #include "../generic/experts.h"
+#include "../generic/convolution.h"
 #include "../generic/recurrent.h"
 #include "../generic/program.h"
 #include "../generic/machine_limits.h"
 
-constexpr Target kKernels{
-    quantize, decode_rows, decode_transposed, linear,      float_linear, rms_norm,
-    append,   attend,      run_experts,       run_program, read_memory,  multiply_peak};
+constexpr Target kKernels{quantize,     decode_rows, decode_transposed, linear,      float_linear,
+                          append,       attend,      run_experts,       run_program, read_memory,
+                          multiply_peak};
 
 }  // namespace
 LOWBIT_END_TARGET

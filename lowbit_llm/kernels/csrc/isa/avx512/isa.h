@@ -1,5 +1,5 @@
-// Skylake's Xeons, which have AVX-512 without VNNI. Only the multiplies' tiles use it. All else is
-// AVX2's, whose bits these CPUs therefore share.
+// Skylake's Xeons, which have AVX-512 without VNNI. Only the tiles use it. All else is AVX2's,
+// whose bits these CPUs therefore share.
 #include "../x86.h"
 
 #if defined(LOWBIT_TILE_UNIT)
