@@ -10,6 +10,7 @@ from ..formats import FORMATS, Format
 from ..models.builder import Builder, Common
 from ..models.patch import find_decoders
 from ..models.plan import build_layers
+from ..models.vision_wrappers import encoder_modules
 from ..nn.layers import PACKABLE, float_matrix
 from ..nn.stacks import is_float_stack, stack_names
 from ..state.layout import Layout
@@ -100,7 +101,7 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
         return module not in routers and not _is_router(model, module_name)
 
     format, weights = FORMATS[config.format or "sym_int8"], []
-    unmatched = set(config.layer_formats)
+    unmatched, encoders = set(config.layer_formats), encoder_modules(model)
     for owners in _owners_by_weight(model):
         modules = list(dict.fromkeys(owners.values()))
         packable = all(is_packable(name, module) for name, module in owners.items())
@@ -110,6 +111,8 @@ def select_weights(model: nn.Module, config: LowBitConfig) -> list[Weight]:
             )
             name = next(iter(owners))
             weight = Weight(name, modules, vocabulary_format(format) if by_token else format, name)
+            if modules[0] in encoders:  # no calibration text reaches a vision tower
+                weight.format = promoted(weight.format)
             for pattern, chosen in config.layer_formats.items():
                 if any(fnmatchcase(owner, f"*{pattern}*") for owner in owners):
                     weight.format, weight.is_pinned = FORMATS[chosen], True
