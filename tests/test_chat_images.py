@@ -30,7 +30,7 @@ from lowbit_llm import Chat, cli
 from lowbit_llm.chat import image_store, pictures, storage
 from lowbit_llm.cli.attachments import split_sources
 
-PLAIN = {"max_new_tokens": 3, "suppress_tokens": list(range(94, 263))}
+PLAIN = {"max_new_tokens": 3, "suppress_tokens": list(range(94, 264))}
 FIXTURES = Path(__file__).parent / "fixtures"
 
 

@@ -20,7 +20,9 @@ _SIZE = 128
 _TEXT = {"vocab_size": 264, "hidden_size": _SIZE, "intermediate_size": 128, "head_dim": 64}
 _TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
 _TEXT |= {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
-_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+# Only a later layer shows what the tokens of an image have seen.
+_SLIDING = {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+_SLIDING |= {"num_hidden_layers": 3, "sliding_window": 24}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -39,7 +41,7 @@ _QWEN35 = {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2], "partial_rot
 _QWEN35 |= _HYBRID
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 36}
 _QWEN4 = _QWEN35 | {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_head_dim": 64}
-_QWEN4 |= {"indexer_kv_heads": 1, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+_QWEN4 |= {"indexer_kv_heads": 1, "indexer_budget": 64, "indexer_compress_ratio": 4}
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 72, "intermediate_size": ...}
 _QWEN4_MOE = _QWEN4 | _SHARED_EXPERT
 _QWEN4_MOE |= {"ple_layer_ids": [1], "ple_embed_dim": 64, "heads_per_ngram": 2}
@@ -187,7 +189,7 @@ WRAPPERS = {
         {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
         _GEMMA4_TOWER,
     ),
-    "gemma4_unified": _gemma4("Gemma4Unified", {}, _UNIFIED_TOWER),
+    "gemma4_unified": _gemma4("Gemma4Unified", {"sliding_window": 72}, _UNIFIED_TOWER),
     "idefics3": ("llama", {}, _IDEFICS, _idefics_processor),
     "lfm2_vl": (
         "lfm2",
@@ -224,7 +226,8 @@ def float_vision_model(name):
     text_type, text_fields, fields, _ = WRAPPERS[name]
     text = {key: value for key, value in (_TEXT | text_fields).items() if value is not ...}
     fields = copy.deepcopy(fields | {"text_config": text | {"model_type": text_type}})
-    config = transformers.AutoConfig.for_model(name.split()[0], **fields)
+    # With a tied head, a random model repeats its last token whatever it sees.
+    config = transformers.AutoConfig.for_model(name.split()[0], tie_word_embeddings=False, **fields)
     config.image_token_id = IMAGE
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)

@@ -5,7 +5,6 @@ and alone, and the text that it writes for the image is put into the template's 
 """
 
 import copy
-import inspect
 import re
 import uuid
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import torch
 from ..checkpoints.wrappers import wrapped_model
 from ..generation.images import NO_IMAGES, EncodedImage, PromptImages, feature_rows
 from ..generation.runtime import LanguageModel
-from ..models.vision_wrappers import vision_wrapper_of
+from ..models.vision_wrappers import sees_images
 from ..replies.fingerprint import Fingerprint, digest
 from .dialect import Dialect, dialect_of
 from .history import Message, image_parts, require_known_parts
@@ -26,6 +25,7 @@ from .template import Template
 # Put into a token's text where a message spells it. The two sides are tokenized apart.
 _SEAM = uuid.uuid4().hex
 _SETTING = bool, int, float, str, list, tuple, dict
+_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
 
 
 class _Prepared(NamedTuple):
@@ -44,16 +44,9 @@ def _with_seams(value: Any, tokens: re.Pattern[str]) -> Any:
 def _settings(processor: Any) -> str:
     own = {name: value for name, value in vars(processor).items() if isinstance(value, _SETTING)}
     own.pop("chat_template", None)
-    images = vars(processor.image_processor).items()
-    return digest(
-        [
-            [type(processor).__name__, own],
-            [
-                type(processor.image_processor).__name__,
-                {k: v for k, v in images if not callable(v)},
-            ],
-        ]
-    )
+    images = processor.image_processor
+    for_images = {name: value for name, value in vars(images).items() if not callable(value)}
+    return digest([type(processor).__name__, own, type(images).__name__, for_images])
 
 
 def _tokenizer_of(processor: Any) -> Any:
@@ -139,9 +132,7 @@ class ImageDialect(Dialect):
     @torch.no_grad()
     def _run_tower(self, key: str, picture: Any) -> EncodedImage:
         (text, inputs), model = self._prepare(key, picture), wrapped_model(self._model)
-        # From the class, since the instance's may be a wrapper without a signature.
-        names = inspect.signature(type(model.model).get_image_features).parameters
-        tensors = {name: torch.as_tensor(inputs[name]) for name in inputs.keys() & names}
+        tensors = {name: torch.as_tensor(inputs[name]) for name in inputs.keys() - _TEXT_INPUTS}
         arguments = {
             name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
             for name, tensor in tensors.items()
@@ -169,9 +160,9 @@ class ImageDialect(Dialect):
 
 def _why_no_images(model: LanguageModel, has_processor: bool) -> str:
     name = type(wrapped_model(model)).__name__
-    if vision_wrapper_of(model) and not has_processor:
+    if sees_images(model) and not has_processor:
         return "For images, pass the model's processor in place of its tokenizer."
-    if hasattr(model.config, "vision_config"):
+    if getattr(model.config, "vision_config", None) is not None:
         return f"For images with a {name}, use its processor and model.generate."
     return (
         f"A {name} is a text model. For images, load a vision model with "
@@ -182,7 +173,7 @@ def _why_no_images(model: LanguageModel, has_processor: bool) -> str:
 def dialect_with_images(model: LanguageModel, tokenizer: Any) -> Dialect:
     """`tokenizer` may be a processor. Messages can then name files and URLs, which are read."""
     has_processor = hasattr(tokenizer, "image_processor")
-    if has_processor and vision_wrapper_of(model):
+    if has_processor and sees_images(model):
         return ImageDialect(model, tokenizer)
     dialect = dialect_of(model, _tokenizer_of(tokenizer) if has_processor else tokenizer)
     dialect.why_no_images = _why_no_images(model, has_processor)

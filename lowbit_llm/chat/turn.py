@@ -86,7 +86,7 @@ class Turn:
         self.cache = cache_for_prompt(model, self._prompt, old_cache, identity, owns_cache, images)
         self.stats = TurnStats(len(self._prompt), self.cache.reused_tokens, self.cache.reuse_note)
         self.stats.encoded_images = encoded
-        runner = runner_for(model, self.cache, bool(images)) if usable else UncachedRunner(model)
+        runner = runner_for(model, self.cache) if usable else UncachedRunner(model)
         self._stream = start_stream(model, runner, list(self._prompt), self.cache, self.decoding)
         if self._stream.speculator is not None:
             self.stats.speculation = self._stream.speculator.stats

@@ -13,7 +13,7 @@ from ..checkpoints.foreign import stored_quantization
 from ..formats import FORMATS
 from ..generation.runtime import origin_of
 from ..loading import auto
-from ..models.vision_wrappers import vision_wrapper_of
+from ..models.vision_wrappers import sees_images
 from .terminal import note
 
 
@@ -200,7 +200,7 @@ def load_generator(arguments: argparse.Namespace) -> tuple[Any, Any]:
 def processor_of(model: Any) -> Any:
     """For images. A ValueError says why there is none."""
     origin = origin_of(model)
-    if vision_wrapper_of(model) is None:
+    if not sees_images(model):
         raise ValueError(f"a chat with {origin.name} takes only text. Use a vision model")
     try:
         processor = origin.processor

@@ -142,7 +142,7 @@ def _lean_loop(
     if not is_plain:
         return None
 
-    runner = runner_for(model, cache, any(images))
+    runner = runner_for(model, cache)
     is_one_text = len(input_ids) == 1 and past + new_ids.shape[1] == input_ids.shape[1]
     # Without the ops, this loop is better than transformers' only if it is to draft.
     if not runner.is_fused and not (

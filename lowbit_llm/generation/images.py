@@ -108,6 +108,14 @@ class PromptImages:
                 rows.append(image.rows[:, first:last])
         return found, torch.cat(rows, 1) if rows else None
 
+    def tokens_ahead(self, run: range) -> list[int]:
+        """For each token, how many later ones it attends to."""
+        counts = [0] * len(run)
+        for span in self.spans:
+            for place in range(max(span.start, run.start), min(span.stop, run.stop)):
+                counts[place - run.start] = span.stop - 1 - place
+        return counts
+
     def positions_in(self, run: range) -> Positions:
         """A range, unless the axes differ: then [3, tokens]."""
         if self.positions is None:

@@ -10,14 +10,15 @@ from transformers.cache_utils import Cache
 
 from ..kernels.chunks import CHUNK_TOKENS
 from ..models.text_model import TextModel, fused_text_model
+from ..models.vision_wrappers import VISION_WRAPPERS, VisionWrapper
 from ..nn.cache import adopt, batch_of
 from ..nn.cache_argument import cache_argument_of
 from ..nn.stock_state import StockState
-from ..ops.native import Span
+from ..ops.native import Ahead, Span
 from ..state.program_state import Advance, ProgramState
 from ..state.sequence import SequenceState
 from .images import NO_IMAGES, PromptImages
-from .rope import RotarySource, rope_boundary
+from .rope import Positions, RotarySource, rope_boundary
 from .runtime import LanguageModel
 
 
@@ -71,6 +72,9 @@ class ProgramRunner:
         self._model, self._rotary = text_model, RotarySource(text_model.decoder)
         self.chunk_tokens = text_model.plan.chunk_tokens
         self.rope_boundary = rope_boundary(text_model.decoder.config)
+        wrapper = VISION_WRAPPERS.get(text_model.config.model_type, VisionWrapper())
+        self._replaced_ids = wrapper.replaced_ids(text_model.config)
+        self._full_layers_see_ahead = wrapper.full_layers_see_ahead
 
     def piece_tokens(self, state: SequenceState, unread: int, budget: int) -> int:
         return _balanced(unread, budget)
@@ -78,12 +82,29 @@ class ProgramRunner:
     def can_take_back(self, state: SequenceState) -> bool:
         return True
 
+    def _image_inputs(
+        self, pieces: Sequence[Piece], runs: list[range], ids: list[int]
+    ) -> dict[str, Any]:
+        """For TextModel.run. `runs` has the places of each piece's tokens in its text."""
+        places, rows, ahead = list[int](), list[torch.Tensor](), list[int]()
+        for piece, run in zip(pieces, runs, strict=True):
+            own_places, own_rows = piece.images.rows_in(run)
+            places += [len(ahead) + place for place in own_places]
+            rows += [] if own_rows is None else [own_rows]
+            ahead += piece.images.tokens_ahead(run)
+        if not rows:
+            return {}
+        features, embeddings = torch.cat(rows, 1), self._model.embed(ids)
+        additions = embeddings.new_zeros(len(features) - 1, *embeddings.shape)
+        embeddings[places], additions[:, places] = features[0], features[1:]
+        full = ahead if self._full_layers_see_ahead else [0] * len(ahead)
+        inputs = {"embeddings": embeddings, "additions": list(additions)}
+        return inputs | {"ahead": Ahead(full, ahead) if any(ahead) else None}
+
     def step(self, pieces: Sequence[Piece], hidden_rows: Sequence[int] = ()) -> list[Output]:
         if self._model.has_moved():
             self._model = TextModel(self._model.decoder, self._model.head, self._model.config)
         model, spans, runs, ids = self._model, list[Span](), list[range](), list[int]()
-        if any(piece.images for piece in pieces):
-            raise ValueError("Images need model.generate or a Chat.")
         for (_, state, tokens, keep, tentative, *_), wanted in zip_longest(pieces, hidden_rows):
             assert isinstance(state, ProgramState)
             state.free_behind_windows()
@@ -91,9 +112,17 @@ class ProgramRunner:
             spans.append(Span(Advance(state, count, tentative), 0, count, max(keep, wanted or 0)))
             runs.append(range(state.length, state.length + count))
             ids += tokens
-        rotary = self._rotary.tables_for(runs, max(piece.text_length for piece in pieces))
+        if self._replaced_ids:
+            ids = [self._replaced_ids.get(token, token) for token in ids]
+        positions, inputs = list[Positions](runs), {}
+        if any(piece.images for piece in pieces):
+            positions = [
+                piece.images.positions_in(run) for piece, run in zip(pieces, runs, strict=True)
+            ]
+            inputs = self._image_inputs(pieces, runs, ids)
+        rotary = self._rotary.tables_for(positions, max(piece.text_length for piece in pieces))
         counts = [piece.keep for piece in pieces]
-        logits, hidden = model.run(spans, rotary, ids, counts, any(hidden_rows))
+        logits, hidden = model.run(spans, rotary, ids, counts, any(hidden_rows), **inputs)
         for span in spans:
             span.advance.commit()
         rows = logits.split(counts) if len(pieces) > 1 else [logits]
@@ -170,9 +199,9 @@ class UncachedRunner(ForwardRunner):
         return self._forward(piece, 0, piece.state.tokens + piece.tokens, use_cache=False)
 
 
-def runner_for(model: LanguageModel, cache: Any, has_images: bool = False) -> Runner:
+def runner_for(model: LanguageModel, cache: Any) -> Runner:
     """The quickest one for this cache and for others like it."""
-    text_model = fused_text_model(model) if isinstance(cache, Cache) and not has_images else None
+    text_model = fused_text_model(model) if isinstance(cache, Cache) else None
     if text_model is None or adopt(cache, text_model.plan.layout) is None:
         return ForwardRunner(model)
     return ProgramRunner(text_model)

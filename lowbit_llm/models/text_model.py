@@ -21,14 +21,11 @@ from .decoder import FusedDecoder
 from .family import Inputs
 from .fused_rows import FusedRows, output_segment
 from .plan import has_hooks
+from .vision_wrappers import VISION_WRAPPERS
 from .watch import Watched
 
 # Multimodal model types that, given only text, are their decoder and the head of its family.
-_WRAPPERS = {
-    *("gemma3", "gemma4", "gemma4_unified", "idefics3", "kimi_k25", "lfm2_vl", "lfm3_vl"),
-    *("mistral3", "muse_glimmer", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
-    *("qwen4", "qwen4_exp", "qwen4_moe", "smolvlm"),
-}
+_WRAPPERS = {*VISION_WRAPPERS, "kimi_k25", "muse_glimmer"}
 
 
 def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -4,7 +4,7 @@ Each has `get_image_features`, whose rows take the place of the embeddings of it
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -19,6 +19,7 @@ class VisionWrapper:
     has_position_axes: bool = False
     # By the text config: whether the tokens of an image also attend to its later ones.
     is_bidirectional: Callable[[Any], bool] = lambda text: False
+    full_layers_see_ahead: bool = True  # or else only sliding layers do so
     token_types: str = "mm_token_type_ids"  # the forward's argument that marks image tokens
     features_are_one_tensor: bool = False  # otherwise there is one for each image
     # By the config: ids that the wrapper replaces before the decoder looks them up.
@@ -49,7 +50,7 @@ VISION_WRAPPERS = {
         features_are_one_tensor=True,
         replaced_ids=_gemma3_ids,
     ),
-    "gemma4": _GEMMA4,
+    "gemma4": replace(_GEMMA4, full_layers_see_ahead=False),
     "gemma4_unified": _GEMMA4,
     "idefics3": _IDEFICS3,
     "lfm2_vl": VisionWrapper(),
@@ -71,6 +72,11 @@ def vision_wrapper_of(model: Any) -> VisionWrapper | None:
     wrapper = VISION_WRAPPERS.get(getattr(getattr(model, "config", None), "model_type", ""))
     inner = wrapper and getattr(wrapped_model(model), "model", None)
     return wrapper if wrapper and hasattr(inner, wrapper.decoder) else None
+
+
+def sees_images(model: Any) -> bool:
+    """A wrapper may have been built without its tower."""
+    return vision_wrapper_of(model) is not None and model.config.vision_config is not None
 
 
 def encoder_modules(model: Any) -> set[nn.Module]:
