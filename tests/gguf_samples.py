@@ -237,7 +237,7 @@ SAMPLES = {
     "granite_4_h_micro": Sample(
         "granitemoehybrid",
         GRANITE_4 | {"layer_types": ["mamba", "attention"], "num_local_experts": 0},
-        saved={"layer_types": ["mamba", "attention"], "num_experts_per_tok": 0},
+        saved={"num_experts_per_tok": 0},
     ),
     "granite_4_micro": Sample(
         "granitemoehybrid",

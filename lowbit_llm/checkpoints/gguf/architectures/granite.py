@@ -1,6 +1,6 @@
 """Granite. The converter chooses among its names loosely, so the tensors tell which class fits."""
 
-from ..layout import Layout, Settings
+from ..layout import Block, Layout, Settings
 from ..mamba2 import MAMBA2_STEPS, mamba2_names
 from ..metadata import Metadata
 from ..rope import read_rope
@@ -27,10 +27,18 @@ _OPTIONAL = (
 )
 
 
+def _restore_rotary_order(block: Block) -> None:
+    """The converter takes a hybrid's "full_attention" layers for Mamba2, as it knows only the older
+    name. It then records no key heads for them, and leaves their rows in place."""
+    if block.metadata.of_layer("attention.head_count_kv", block.index, 1):
+        rotary_pairs_to_halves()(block)
+
+
 def _multipliers(get: Metadata) -> Settings:
     get.ignore(*_OPTIONAL)
+    heads = key_value_heads(get)
     return {
-        "num_key_value_heads": key_value_heads(get),
+        "num_key_value_heads": get.rows("attn_k.weight") // get.head_size or heads,
         "attention_multiplier": get("attention.scale", 0) or get.head_size**-0.5,
         "embedding_multiplier": get("embedding_scale", 0) or 1.0,
         "residual_multiplier": get("residual_scale", 0) or 1.0,
@@ -47,7 +55,7 @@ def _mixture(get: Metadata, model_type: str, settings: Settings) -> Layout:
     shared = get.columns("ffn_down_shexp.weight") or get.columns("ffn_down.weight")
     get.ignore("expert_used_count")
     settings = routed | {"shared_intermediate_size": shared} | settings
-    steps = [rotary_pairs_to_halves(), *_MIXTURE_STEPS]
+    steps = [_restore_rotary_order, *_MIXTURE_STEPS]
     return Layout(model_type, settings, steps, _MIXTURE_NAMES, {"mlp": "block_sparse_moe"})
 
 
