@@ -21,7 +21,7 @@ from ..devices.probe import backend_of
 from ..generation.generate import FastGeneration
 from ..generation.mtp import save_mtp_layer
 from ..generation.runtime import CacheFormat, LanguageModel, origin_of, runtime_of
-from ..models.patch import find_decoders, fuse, keep_soft_caps, unfuse
+from ..models.patch import find_decoders, fuse, is_assistant, keep_soft_caps, unfuse
 from ..nn.cache_argument import TakesOldCacheName
 from ..nn.extend import extend
 from ..nn.packed_module import HoldsPacked, is_low_bit
@@ -165,7 +165,7 @@ def equip(
 
 def report_unfused(model: Any, optimize: Optimize) -> None:
     """Once, when a load ends. Off the CPU no layer is fused, so there is nothing to say."""
-    if not optimize or not all(parameter.is_cpu for parameter in model.parameters()):
+    if not optimize or is_assistant(model) or not all(each.is_cpu for each in model.parameters()):
         return
     layers = explain_layers(model)
     unfused = [layer for layer in layers if not layer.fused]

@@ -12,7 +12,7 @@ from ..kernels.library import active_isa
 from ..kernels.threads import thread_count
 from ..models import family_names
 from ..models.decoder import FusedDecoder
-from ..models.patch import find_decoders
+from ..models.patch import find_decoders, is_assistant
 from ..nn.layers import PACKABLE
 from ..nn.mapped_table import mapped_tables
 from ..nn.packed_module import HoldsPacked, is_low_bit
@@ -106,6 +106,7 @@ def explain_layers(model: nn.Module) -> list[LayerReport]:
             last = dict(enumerate(decoder._lowbit_fusion.last_reasons.value or ()))
         else:
             why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
+            why = "it is fused only while it drafts" if is_assistant(model) else why
             reasons, last = [why] * len(decoder.get_submodule(family.layers)), {}
         reports += [
             LayerReport(

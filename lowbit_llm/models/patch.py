@@ -31,8 +31,14 @@ def keep_soft_caps(model: nn.Module) -> None:
             decoder.config._attn_implementation = "eager"
 
 
+def is_assistant(model: nn.Module) -> bool:
+    """Gemma 4's drafter. Its layers read another model's cache, so their ops are built for that."""
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    return model_type in ("gemma4_assistant", "gemma4_unified_assistant")
+
+
 def fuse(model: nn.Module, int8_cache: bool) -> None:
-    for _, decoder, family in list(find_decoders(model)):
+    for _, decoder, family in [] if is_assistant(model) else list(find_decoders(model)):
         extend(decoder, FusedDecoder)
         decoder._lowbit_fusion = Fusion(family, int8_cache)
         for layer in decoder.get_submodule(family.layers):

@@ -33,7 +33,9 @@ _RANDOM_TOKENS = 256
 
 
 def takes_text(model: nn.Module) -> bool:
-    takes_ids = "input_ids" in inspect.signature(model.forward).parameters
+    parameters = inspect.signature(model.forward).parameters
+    # Gemma 4's assistant ignores its ids, and needs another model's keys and values.
+    takes_ids = "input_ids" in parameters and "shared_kv_states" not in parameters
     return takes_ids and getattr(model, "main_input_name", None) == "input_ids"
 
 

@@ -20,9 +20,11 @@ def _attention(b: Builder, x: Rows, module: Any) -> Pending:
         b.common.is_indivisible = True
         window = module.sliding_window or 0
         stores = [store for store in b.layout.kv.values() if store.spec.window == window]
+        rows = b.rows(b.project(x, module.q_proj))
         if not stores:
-            raise ValueError("it reads the keys and values of another model")
-        queries = b.rows(b.project(x, module.q_proj)).heads(size)
+            b.refuse("it reads keys and values that no earlier layer has")
+            return project_output(b, rows, module)
+        queries = rows.heads(size)
         b.ops.append(ops.Rotate(queries, b.norm_of(module.q_norm), angles(b, size), Pairing.HALVES))
         described = Attention(stores[-1], queries.count, module.scaling)
     else:
