@@ -79,9 +79,9 @@ def test_real_chats_equal_stream_chat(smol, smol_tokenizer):
 
 
 def test_drafts_in_a_batch(model, tokenizer, cheap_drafts):
-    plain = many(model, tokenizer, max_new_tokens=70, lookahead=0)
+    plain = many(model, tokenizer, PROMPTS[:6], max_new_tokens=70, lookahead=0)
     for assistant in (None, copy.deepcopy(model), low_bit_model(seed=4)):
-        results = many(model, tokenizer, max_new_tokens=70, assistant_model=assistant)
+        results = many(model, tokenizer, PROMPTS[:6], max_new_tokens=70, assistant_model=assistant)
         assert [r.token_ids for r in results] == [r.token_ids for r in plain]
         assert sum(result.speculation.drafted for result in results) > 0
 

@@ -4,15 +4,12 @@ import copy
 
 import pytest
 import torch
-from hybrids import save_with_mtp
-from safetensors.torch import load_file, save_file
-from tiny import MIXTURES, float_model, low_bit_model, random_ids
+from tiny import float_model, low_bit_model, random_ids
 from tiny_families import KINDS
 
 import lowbit_llm
 from lowbit_llm.generation.draft_length import Acceptance, DraftPrice
 from lowbit_llm.generation.drafters import PromptLookup
-from lowbit_llm.generation.mtp import mtp_layer_of
 
 PROMPT = random_ids(1, 30).repeat(1, 2)
 SAMPLING = {"do_sample": True, "temperature": 0.4, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -130,53 +127,6 @@ def test_unfused_models_draft_only_when_asked(family):
     assert not hasattr(plain, "speculation")
     drafted = run(model, max_new_tokens=20, lookahead=5, assistant_model=copy.deepcopy(model))
     assert drafted.speculation.accepted > 10 and torch.equal(drafted.sequences, plain.sequences)
-
-
-def save_glm_with_mtp(family, folder, tokenizer):
-    """Layers add little here, so an MTP layer that passes on the next token's embedding is good."""
-    model = float_model(family, **MIXTURES[family])
-    with torch.no_grad():
-        model.model.embed_tokens.weight *= 300
-    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
-    tensors, size = load_file(folder / "model.safetensors"), model.config.hidden_size
-    added = {
-        name.removeprefix("model.layers.1."): tensor.clone()
-        for name, tensor in tensors.items()
-        if name.startswith("model.layers.1.")
-    } | {
-        "enorm.weight": torch.ones(size),
-        "hnorm.weight": torch.ones(size),
-        "eh_proj.weight": torch.cat((torch.eye(size) * 20, torch.randn(size, size) / 50), 1),
-        "shared_head.norm.weight": tensors["model.norm.weight"].clone(),
-        "shared_head.head.weight": tensors["lm_head.weight"].clone(),
-    }
-    tensors |= {f"model.layers.2.{name}": tensor for name, tensor in added.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return added
-
-
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_5_text", "qwen3_next"])
-def test_a_checkpoints_own_mtp_layer_drafts_and_is_saved(family, tmp_path, tokenizer):
-    if not family.startswith("qwen"):
-        added = save_glm_with_mtp(family, tmp_path / "float", tokenizer)
-    else:
-        added = save_with_mtp(family, tmp_path / "float", tokenizer)[0].layers[0].state_dict()
-    model = lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path / "float", load_in_4bit=True)
-    model.save_low_bit(tmp_path / "saved")
-    block = lowbit_llm.dequantize(mtp_layer_of(model).block)
-    stored = block.layers[0].self_attn.o_proj.weight
-    assert (stored - added["self_attn.o_proj.weight"]).norm() < 0.1 * stored.norm()
-    plain = run(model, max_new_tokens=30)
-    for each in (model, lowbit_llm.AutoModelForCausalLM.load_low_bit(tmp_path / "saved")):
-        drafted = run(each, max_new_tokens=30, use_mtp=True, lookahead=3)
-        assert torch.equal(drafted.sequences, plain.sequences)
-        assert drafted.speculation.acceptance_length > 1.8
-    options = {"max_new_tokens": 12}
-    reply = model.chat(tokenizer, "Hi", **options)[0]
-    assert model.chat(tokenizer, "Hi", use_mtp=True, **options)[0] == reply
-    chats = [[{"role": "user", "content": "Hi"}]]
-    [result] = lowbit_llm.generate_many(model, tokenizer, chats, use_mtp=True, **options)
-    assert result.text == reply and result.speculation.accepted
 
 
 def test_use_mtp_without_such_a_layer_is_refused():

@@ -7,7 +7,8 @@ from functools import cached_property, lru_cache
 from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.loop import read_prompts
 from ..generation.mtp import mtp_layer_of
-from ..generation.mtp_drafter import mtp_cache_of, mtp_cache_size
+from ..generation.mtp_cache import mtp_cache_of
+from ..generation.mtp_drafter import mtp_cache_size
 from ..generation.runner import runner_for
 from ..generation.runtime import LanguageModel
 from ..generation.stream import Stream

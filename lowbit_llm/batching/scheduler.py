@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from ..generation.draft_length import DraftPrice
-from ..generation.mtp_drafter import drop_mtp_cache
+from ..generation.mtp_cache import drop_mtp_cache
 from ..generation.runner import Output, Piece, runner_for
 from ..generation.runtime import LanguageModel
 from ..generation.speculation import propose

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from ..generation.images import EncodedImage, PlacedImage, PromptImages
+from ..generation.mtp_cache import restore_mtp_cache, store_mtp_cache
 from ..generation.runtime import LanguageModel
 from ..nn.batch_view import BatchView
 from ..nn.cache import PagedLayer, PagedOnFirstUse
@@ -77,7 +78,7 @@ def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
     for places, image in cache.images.placed:
         images.append({"places": places, "key": image.key, "text": image.text, "grid": image.grid})
         tensors[f"features.{image.key}"] = image.rows
-    return layout | {"images": images}, tensors
+    return layout | {"images": images, "mtp": store_mtp_cache(cache, tensors)}, tensors
 
 
 def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) -> ChatCache:
@@ -199,6 +200,7 @@ def _read_cache(
     if stored["checksum"] != _cache_checksum(stored["layout"], tensors):
         raise ValueError("it does not match its checksum")
     cache = _restored_cache(ChatCache(model, identity), stored["layout"], tensors)
+    restore_mtp_cache(cache, model, stored["layout"].get("mtp"), tensors)
     store = image_store_of(model)
     store.follow_model(identity)
     for _, image in cache.images.placed:

@@ -1,8 +1,8 @@
 """Sources of guesses at the next tokens. A wrong guess costs time and changes nothing."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from .stream import Stream, feed
 
 LONGEST_MATCH = 16
 _PLACES_COMPARED = 8
+
+Text = TypeVar("Text")
 
 
 def common_length(left: list[int], right: list[int]) -> int:
@@ -66,10 +68,29 @@ def greedy_tokens(logits: torch.Tensor) -> list[int]:
 
 
 def embed(model: LanguageModel, tokens: list[int]) -> torch.Tensor:
-    """On the CPU. Ids that stand for something other than a token are read as token 0."""
-    vocabulary = range(model.get_input_embeddings().num_embeddings)
-    ids = torch.tensor([each if each in vocabulary else 0 for each in tokens], device=model.device)
+    """On the CPU, where the drafters run."""
+    ids = torch.tensor(tokens, device=model.device)
     return model.get_input_embeddings()(ids).float().cpu()  # type: ignore[no-any-return]
+
+
+def chain_drafts(
+    step: Callable[[dict[Text, list[int]], torch.Tensor], tuple[list[int], torch.Tensor]],
+    texts: dict[Text, list[int]],
+    hidden: torch.Tensor,
+    lengths: dict[Text, int],
+) -> dict[Text, list[int]]:
+    """One `step` for each drafted token, over all the texts that want another.
+
+    It takes each text's new tokens and their hidden states, and gives each a guess and a state.
+    """
+    drafts: dict[Text, list[int]] = {text: [] for text in texts}
+    while texts:
+        guesses, hidden = step(texts, hidden)
+        for text, guess in zip(texts, guesses, strict=True):
+            drafts[text].append(guess)
+        rows = {text: row for row, text in enumerate(texts) if len(drafts[text]) < lengths[text]}
+        texts, hidden = {text: drafts[text][-1:] for text in rows}, hidden[[*rows.values()]]
+    return drafts
 
 
 class PromptLookup(Drafter):

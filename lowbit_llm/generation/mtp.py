@@ -28,6 +28,7 @@ from ..checkpoints.origin import Origin, find_file
 from ..devices import operations
 from ..formats import FORMATS, PackedWeight
 from ..formats.rounded import repack
+from ..models import find_family
 from ..nn.sources import RoundedSource
 from ..private_names import has_loaded_adapter
 from ..quantize.config import LowBitConfig
@@ -39,7 +40,7 @@ _JOINT_FILE = f"{MTP_FOLDER}/joint.safetensors"
 # Qwen4 has several residual streams, and this module in place of a final norm.
 _MIXER = "hyper_connection_mixer"
 # Small projections that steer many outputs.
-_GATES = ("shared_expert_gate",)
+_GATES = "shared_expert_gate", "block_inject_weight", "weights_proj"
 
 
 @dataclass
@@ -133,8 +134,8 @@ def _block_config(config: Any, has_experts: bool) -> Any:
 
 def _block_state(config: Any, tensors: Tensors) -> tuple[Tensors, str]:
     """And the name of its embedding, which the block needs and never uses."""
-    is_nemotron = config.model_type == "nemotron_h"
-    embedding, norm = ("embeddings", "norm_f") if is_nemotron else ("embed_tokens", "norm")
+    family = find_family(config.model_type)
+    embedding, norm = (family.embedding, family.final) if family else ("embed_tokens", "norm")
     # A few checkpoints have a further layer for each further token. The first one serves for all.
     layers = [f"layers.{index}." for index in range(config.num_hidden_layers)]
     state = {name: each for name, each in tensors.items() if name.startswith((*layers, _MIXER))}
@@ -169,7 +170,7 @@ def _open_saved(config: Any, origin: Origin) -> MtpLayer:
     return _assemble(block, read_tensors([joint], "cpu"), origin.name)
 
 
-def _find(model: LanguageModel) -> MtpLayer | None:
+def find_mtp_layer(model: LanguageModel) -> MtpLayer | None:
     config, runtime = model.config.get_text_config(), runtime_of(model)
     origin, kept = runtime.origin, runtime.mtp_layer
     if kept.value is None and origin and (declares_mtp(config) or config.model_type in QWEN_TYPES):
@@ -180,7 +181,7 @@ def _find(model: LanguageModel) -> MtpLayer | None:
 
 def mtp_layer_of(model: LanguageModel) -> MtpLayer:
     """Read from the model's checkpoint at first use."""
-    if (mtp_layer := _find(model)) is None:
+    if (mtp_layer := find_mtp_layer(model)) is None:
         raise ValueError(
             "use_mtp needs a low-bit model from a checkpoint that has a multi-token-prediction "
             "layer, as GLM-4.5, DeepSeek-V3, Qwen3.5 and their successors do. Use lookahead or a "
@@ -192,7 +193,7 @@ def mtp_layer_of(model: LanguageModel) -> MtpLayer:
 def save_mtp_layer(model: LanguageModel, folder: Path) -> None:
     if has_loaded_adapter(model):
         return
-    if (mtp_layer := _find(model)) is not None:
+    if (mtp_layer := find_mtp_layer(model)) is not None:
         mtp_layer.block.save_pretrained(folder / MTP_FOLDER)
         joint = zip(JOINT, (*mtp_layer.norms, mtp_layer.projection.data), strict=True)
         save_file(dict(joint), folder / _JOINT_FILE)

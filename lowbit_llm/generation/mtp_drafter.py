@@ -11,85 +11,48 @@ from transformers.cache_utils import Cache
 
 from ..kernels.library import empty_floats
 from ..kernels.structs import PAGE_TOKENS
+from ..models.decoder import FusedDecoder
 from ..nn.cache_argument import CACHE_ARGUMENT
-from ..nn.stock_state import state_of
 from ..ops.native import Span
 from ..state.program_state import Advance, ProgramState
-from .caches import growing_cache
-from .drafters import LONGEST_MATCH, Drafter, DraftRequest, common_length, embed, greedy_tokens
-from .mtp import MtpLayer, mtp_layer_of
-from .rope import RotarySource
+from .drafters import (
+    LONGEST_MATCH,
+    Drafter,
+    DraftRequest,
+    chain_drafts,
+    common_length,
+    embed,
+    greedy_tokens,
+)
+from .mtp import mtp_layer_of
+from .mtp_cache import MtpCache, ensure_mtp_cache
+from .rope import Positions, RotarySource
 from .runner import Piece
 from .runtime import LanguageModel
 
-# The attribute of the model's cache. So both are copied, kept and freed together.
-_MTP_CACHE = "_lowbit_mtp_cache"
 # Hidden states wait for the next draft, which reads them in passing, until there are this many.
 _MOST_UNREAD = PAGE_TOKENS
-
-
-class MtpCache:
-    """What the layer has read of a text. It steers drafts only, so it may be incomplete."""
-
-    def __init__(self, layer: MtpLayer) -> None:
-        self.cache = growing_cache(layer.block)
-        self.state = state_of(self.cache)
-        self.first = 1  # the place in the text of `state.tokens[0]`
-        # The model's hidden states at the token before `end` and after it.
-        self.unread = torch.empty(0, layer.hidden_width)
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.state.tokens)
-
-    def cut(self, length: int) -> None:
-        if length < len(self.state.tokens):
-            self.state.rewind(length)
-            self.unread = self.unread[:0].clone()
-
-    def follow(self, cached: int) -> None:
-        """The model holds so many tokens. Afterwards `unread` ends with the last of them."""
-        self.cut(max(0, cached + 1 - self.first))
-        needed = cached + 1 - self.end
-        if needed == len(self.unread) + 1:
-            # A prompt parts from a cached text here, whose hidden states are gone.
-            self.unread = torch.cat((self.unread, torch.zeros(1, self.unread.shape[1])))
-        elif 0 <= needed <= len(self.unread):
-            self.unread = self.unread[:needed]
-        else:
-            # The model has read a prefix without the layer, for which the text begins here.
-            self.cut(0)
-            self.first, self.unread = cached + 1, self.unread[:0]
-
-
-def mtp_cache_of(cache: Cache) -> MtpCache | None:
-    return vars(cache).get(_MTP_CACHE)
-
-
-def drop_mtp_cache(cache: Cache) -> None:
-    vars(cache).pop(_MTP_CACHE, None)
 
 
 class MtpRunner:
     def __init__(self, model: LanguageModel) -> None:
         self._model, self.layer = model, mtp_layer_of(model)
-        plan = getattr(self.layer.block, "fusion_plan", None)
-        self._program = plan and plan().program
-        self._rotary = RotarySource(self.layer.block)
+        block = self.layer.block
+        self._plan = block.fusion_plan() if isinstance(block, FusedDecoder) else None
+        self._rotary = RotarySource(block)
 
     def _run_ops(
         self, caches: Sequence[MtpCache], counts: list[int], rows: torch.Tensor, keep: int
     ) -> torch.Tensor:
-        spans, runs = [], []
+        plan, spans, runs = self._plan, [], list[Positions]()
+        assert plan is not None and plan.program is not None
         for cache, count in zip(caches, counts, strict=True):
             assert isinstance(state := cache.state, ProgramState)
             spans.append(Span(Advance(state, count), 0, count, keep))
             runs.append(range(state.length, state.length + count))
-        rotary = self._rotary.tables_for(runs, max(run.stop for run in runs))
-        plan = self.layer.block.fusion_plan()
-        self._program.run(
-            spans, *rotary, hidden=rows, side=empty_floats(len(rows), plan.side_width)
-        )
+        rotary = self._rotary.tables_for(runs, max(s.advance.past + s.end for s in spans))
+        side = empty_floats(len(rows), plan.side_width)
+        plan.program.run(spans, *rotary, hidden=rows, side=side)
         for span in spans:
             span.advance.commit()
         kept = rows[: keep * len(spans)]
@@ -106,7 +69,7 @@ class MtpRunner:
         """Caches the texts' next tokens. If it `predicts`, gives a hidden state for each text."""
         tokens, counts = sum(texts.values(), []), list(map(len, texts.values()))
         rows = self.layer.join(embed(self._model, tokens), hidden)
-        if self._program:
+        if self._plan and self._plan.program:
             hidden = self._run_ops(list(texts), counts, rows, keep=int(predicts))
         else:
             hidden = torch.cat(list(map(self._run_forward, texts, rows.split(counts))))
@@ -132,7 +95,7 @@ def mtp_cache_size(model: LanguageModel) -> Callable[[int], int]:
 class MtpDrafter(Drafter):
     def __init__(self, model: LanguageModel, cache: Cache) -> None:
         self._runner, self._has_started = MtpRunner(model), False
-        self.cache = vars(cache)[_MTP_CACHE] = mtp_cache_of(cache) or MtpCache(self._runner.layer)
+        self.cache = ensure_mtp_cache(cache, self._runner.layer)
 
     @property
     def batch_key(self) -> Hashable:
@@ -155,36 +118,32 @@ class MtpDrafter(Drafter):
     def observe(self, hidden: torch.Tensor) -> None:
         self.cache.unread = torch.cat((self.cache.unread, hidden))
 
+    def _step(
+        self, texts: dict[MtpCache, list[int]], hidden: torch.Tensor
+    ) -> tuple[list[int], torch.Tensor]:
+        hidden = self._runner.step(texts, hidden)
+        for state in (cache.state for cache in texts):
+            if isinstance(state, ProgramState) and not state.snapshots:
+                state.take_snapshot(state.length)
+        return self._runner.guess(hidden), hidden
+
     def draft_together(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        texts, wanted = dict[MtpCache, list[int]](), dict[MtpCache, int]()
+        texts, lengths = dict[MtpCache, list[int]](), dict[MtpCache, int]()
         for drafter, tokens, length in requests:
             (cache := drafter.cache).follow(len(tokens) - 1)
             if len(cache.unread):
-                texts[cache], wanted[cache] = tokens[cache.end :], length
+                texts[cache], lengths[cache] = tokens[cache.end :], length
         if not texts:
             return [[] for _ in requests]
-        lengths = {cache: len(cache.state.tokens) for cache in texts}
+        kept = {cache: len(cache.state.tokens) for cache in texts}
         try:
-            drafts = self._chain(texts, wanted)
+            hidden = torch.cat([cache.unread for cache in texts])
+            drafts = chain_drafts(self._step, texts, hidden, lengths)
             for cache in texts:
-                lengths[cache] += len(cache.unread)
+                kept[cache] += len(cache.unread)
                 cache.unread = cache.unread[:0]
         finally:
             # Entries made from the layer's own hidden states are made again from the model's.
-            for cache, length in lengths.items():
-                cache.state.rewind(length)
+            for cache, length in kept.items():
+                cache.rewind(length)
         return [drafts.get(request.drafter.cache, []) for request in requests]
-
-    def _chain(
-        self, texts: dict[MtpCache, list[int]], wanted: dict[MtpCache, int]
-    ) -> dict[MtpCache, list[int]]:
-        """One pass for each drafted token, over all texts that want another."""
-        drafts: dict[MtpCache, list[int]] = {cache: [] for cache in texts}
-        hidden = torch.cat([cache.unread for cache in texts])
-        while texts:
-            hidden = self._runner.step(texts, hidden)
-            for cache, token in zip(texts, self._runner.guess(hidden), strict=True):
-                drafts[cache].append(token)
-            rows = {c: row for row, c in enumerate(texts) if len(drafts[c]) < wanted[c]}
-            texts, hidden = {cache: drafts[cache][-1:] for cache in rows}, hidden[[*rows.values()]]
-        return drafts

@@ -7,9 +7,13 @@ from typing import Any
 
 from transformers.cache_utils import Cache
 
+from ..models.patch import is_assistant
+from ..nn.cache import batch_of
+from .assistant import AssistantDrafter
 from .draft_length import Acceptance
 from .drafters import LONGEST_MATCH, Drafter, DraftModel, DraftRequest, PromptLookup
-from .mtp_drafter import MtpDrafter, drop_mtp_cache
+from .mtp_cache import drop_mtp_cache
+from .mtp_drafter import MtpDrafter
 from .rope import rope_boundary
 from .runtime import LanguageModel
 from .stream import Stream
@@ -76,6 +80,9 @@ class Speculation:
         drafter: Drafter = PromptLookup(self.longest_match)
         if self.use_mtp:
             drafter = MtpDrafter(model, cache)
+        elif self.assistant_model is not None and is_assistant(self.assistant_model):
+            batch = batch_of(cache) if is_fused else None
+            drafter = AssistantDrafter(model, self.assistant_model, batch and batch.layout)
         elif self.assistant_model is not None:
             vocabulary = model.config.get_text_config(decoder=True).vocab_size
             drafter = DraftModel(self.assistant_model, vocabulary)
