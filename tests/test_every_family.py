@@ -1,6 +1,8 @@
 """What "fused" means, for every family. Costlier behaviours are tested on KINDS, elsewhere."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import peft
 import pytest
@@ -189,3 +191,8 @@ def test_gathered_keys_over_several_segments(family):
 def test_select_follows_the_last_layer_that_has_a_state():
     segments = low_bit_model("gemma4_text").model.fusion_plan().segments.values()
     assert [any(isinstance(op, ops.Select) for op in each.ops) for each in segments] == [0, 1, 0, 0]
+
+
+def test_the_table_in_the_docs_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/model_table.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/model_table.py"
