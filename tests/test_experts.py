@@ -233,9 +233,9 @@ def test_gemma3_with_vision_fuses_its_text_layers(tmp_path, tokenizer):
         "pixel_values": torch.randn(1, 3, 16, 16),
         "token_type_ids": (ids == 260).long(),
     }
-    for inputs, fused in (({"input_ids": IDS}, True), (picture, False)):
+    for inputs in ({"input_ids": IDS}, picture):
         assert typical_error(model(**inputs).logits, stock(**inputs).logits) < 0.05
-        assert last_call_was_fused(model) == [fused, fused]
+        assert last_call_was_fused(model) == [True, True]
     generated = model.generate(
         **picture, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
     )

@@ -47,7 +47,7 @@ MIXTURES = {
     "glm4_moe": {**_SHARED, "use_qk_norm": True, "attention_bias": True},
     "gpt_oss": {**_SIZES, "num_local_experts": 4, "sliding_window": 24},
     "deepseek_v3": {**_SHARED, **_LATENT},
-    "glm_moe_dsa": {**_SHARED, **_LATENT, "index_n_heads": 2, "index_head_dim": 64},
+    "glm_moe_dsa": {**_SHARED, **_LATENT, "index_n_heads": 16, "index_head_dim": 64},
 }
 
 

@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch import nn
 
 from ..nn.batch_view import BatchView
 from ..nn.cache_argument import CACHE_ARGUMENT
@@ -59,13 +60,13 @@ def time_generate(model: LanguageModel, prompt_tokens: int, new_tokens: int) -> 
 
 def streamed_bytes(model: LanguageModel) -> int:
     """The weights that one token reads: no idle experts, and no embedding but a tied one."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    stored = table._parameters["weight"]
-    is_tied = head is not None and head._parameters["weight"] is stored
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-    total = sum(parameter.nbytes for parameter in model.parameters()) - (
-        0 if is_tied else stored.nbytes
-    )
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    tables = [
+        each._parameters.get("weight") for each in model.modules() if isinstance(each, nn.Embedding)
+    ]
+    idle = {id(table) for table in tables} - {id(head and head._parameters["weight"])}
+    total = sum(parameter.nbytes for parameter in model.parameters() if id(parameter) not in idle)
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
     for module in model.modules():
         for name in stack_names(module):
             count, stack = stack_shape(module, name)[0], module._parameters[name]
