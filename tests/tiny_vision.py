@@ -189,7 +189,7 @@ WRAPPERS = {
         {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
         _GEMMA4_TOWER,
     ),
-    "gemma4_unified": _gemma4("Gemma4Unified", {"sliding_window": 72}, _UNIFIED_TOWER),
+    "gemma4_unified": _gemma4("Gemma4Unified", {}, _UNIFIED_TOWER),
     "idefics3": ("llama", {}, _IDEFICS, _idefics_processor),
     "lfm2_vl": (
         "lfm2",

@@ -254,7 +254,9 @@ class FusedDecoder(nn.Module):
         ahead = None
         if isinstance(mask, dict):
             window = getattr(self.config, "sliding_window", None)
-            mask, ahead = as_padding_mask(mask, window, state.slots, tokens)
+            mask, ahead = as_padding_mask(
+                mask, window, state.slots, tokens, plan.family.sees_whole_span
+            )
         problem = padding_problem(state, mask, tokens)
         return PackedCall(
             state, None if problem else mask, tokens, plan.chunk_tokens, ahead

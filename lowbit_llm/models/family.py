@@ -59,6 +59,7 @@ class Family:
     rotary_repeats: Literal["halves", "adjacent", "never"] = "halves"
     # From the config and positions to the factor of their queries.
     query_scale: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
+    sees_whole_span: bool = False  # as in Attention
     attention_soft_cap: str | None = None  # a field of the config
 
     layer_gives_pair: bool = False  # a layer's forward returns its output and one more thing

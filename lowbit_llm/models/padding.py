@@ -12,10 +12,13 @@ def _allowed(mask: torch.Tensor) -> torch.Tensor:
     return mask if mask.dtype == torch.bool else mask == 0
 
 
-def _tokens_ahead(mask: torch.Tensor, real: torch.Tensor, reach: int) -> torch.Tensor | None:
+def _tokens_ahead(
+    mask: torch.Tensor, real: torch.Tensor, reach: int, sees_whole_span: bool
+) -> torch.Tensor | None:
     """[batch, tokens]: how many of the next tokens each sees, by mask [batch, 1, tokens, slots].
 
-    None unless each sees just those, and the real tokens within `reach` up to itself.
+    None unless each sees just those, and the real tokens within `reach` up to itself. With
+    `sees_whole_span`, it also sees every token that sees it.
     """
     tokens, slots = mask.shape[2:]
     past, counts = slots - tokens, []
@@ -26,7 +29,12 @@ def _tokens_ahead(mask: torch.Tensor, real: torch.Tensor, reach: int) -> torch.T
         queries, keys = torch.arange(past + start, past + end)[:, None], torch.arange(slots)
         allowed, is_real = _allowed(rows), real[:, past + start : past + end, None]
         counts.append((allowed & (keys > queries) & is_real).sum(-1, keepdim=True))
-        expected = (keys <= queries + counts[-1]) & (keys > queries - reach) & real[:, None]
+        expected = (keys <= queries + counts[-1]) & (keys > queries - reach)
+        if sees_whole_span:
+            earlier = keys[past : past + end]
+            seen_until = earlier + torch.cat(counts, dim=1).mT
+            expected[..., past : past + end] |= (earlier <= queries) & (queries <= seen_until)
+        expected = expected & real[:, None]
         if not ((allowed == expected) | ~is_real).all():
             return None
     ahead = torch.cat(counts, dim=1)[..., 0]
@@ -34,7 +42,7 @@ def _tokens_ahead(mask: torch.Tensor, real: torch.Tensor, reach: int) -> torch.T
 
 
 def as_padding_mask(
-    masks: dict[str, Any], window: int | None, past: int, tokens: int
+    masks: dict[str, Any], window: int | None, past: int, tokens: int, sees_whole_span: bool = False
 ) -> tuple[Any, torch.Tensor | None]:
     """The 2-D mask or None that a multimodal model's masks by layer type come to, or else `masks`.
 
@@ -52,7 +60,7 @@ def as_padding_mask(
     counts = []
     for kind, reach in kinds.items():
         if masks.get(kind) is not None:
-            ahead = _tokens_ahead(masks[kind], real, reach)
+            ahead = _tokens_ahead(masks[kind], real, reach, sees_whole_span)
         else:
             is_plain = kind not in masks or (real.all() and reach >= slots)
             ahead = torch.zeros(1, tokens, dtype=torch.long) if is_plain else None

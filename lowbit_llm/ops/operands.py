@@ -117,6 +117,7 @@ class Attention:
     scale: float
     soft_cap: float = 0.0  # 0: none
     is_chunked: bool = False  # a window starts at a multiple of its length
+    sees_whole_span: bool = False  # an image's tokens see each other even behind the window
 
     @property
     def spec(self) -> KV:

@@ -212,6 +212,9 @@ def _visible(op: ops.Attend, step: TwinStep, tokens: int, length: int) -> torch.
     is_seen = keys <= own + torch.as_tensor(step.ahead).view(-1, 1)
     if window := op.attention.window:
         is_seen &= keys >= (own // window * window if op.attention.is_chunked else own + 1 - window)
+    if op.attention.sees_whole_span:
+        seen_until = (own + torch.as_tensor(step.ahead).view(-1, 1)).T
+        is_seen[:, -tokens:] |= (own >= own.T) & (own <= seen_until)
     if op.chosen:
         runs = keys // op.chosen_run
         is_chosen = (runs == step.rows(op.chosen)[..., None]).any(1)

@@ -39,6 +39,7 @@ struct Attention {
   int32_t heads, kv_heads, head_size, value_size;  // sizes are multiples of 16
   int32_t window;                                  // keys that a query sees, with its own; 0: all
   int32_t is_chunked;                              // a window starts at a multiple of its length
+  int32_t sees_whole_span;                         // even behind the window; see Step::ahead
   float scale, soft_cap;                           // soft_cap 0: none
   int32_t int8_cache;
   int32_t keys_by_token;      // keys lie as values do, so that single ones can be gathered

@@ -102,7 +102,9 @@ def cache_heads(
         b.refuse("its attention is not causal")
     soft_cap = b.family.attention_soft_cap and getattr(b.config, b.family.attention_soft_cap)
     scale = module.scaling if scale is None else scale
-    described = Attention(store, queries.count, scale, soft_cap or 0, is_chunked)
+    described = Attention(
+        store, queries.count, scale, soft_cap or 0, is_chunked, b.family.sees_whole_span
+    )
     query_norm, key_norm = norms or head_norms(b, heads, module)
     turning = (-1, Pairing.HALVES) if pairing is None else (rotary_table(b), pairing)
     b.ops.append(ops.WriteKV(queries, keys, values, query_norm, key_norm, *turning, described))

@@ -26,7 +26,9 @@ def _attention(b: Builder, x: Rows, module: Any) -> Pending:
             return project_output(b, rows, module)
         queries = rows.heads(size)
         b.ops.append(ops.Rotate(queries, b.norm_of(module.q_norm), angles(b, size), Pairing.HALVES))
-        described = Attention(stores[-1], queries.count, module.scaling)
+        described = Attention(
+            stores[-1], queries.count, module.scaling, sees_whole_span=b.family.sees_whole_span
+        )
     else:
         # Without a projection of their own, the values are the keys before their norm.
         projections = [module.q_proj, module.k_proj, *filter(None, [module.v_proj])]

@@ -8,5 +8,6 @@ FAMILY = replace(
     gemma4_text.FAMILY,
     known_as="Gemma 4 12B",
     side_inputs=None,
+    sees_whole_span=True,
     output_class="Gemma4UnifiedTextModelOutputWithPast",
 )

@@ -68,7 +68,11 @@ struct QueryBlock {
     const int64_t end = position + 1 + (call.ahead ? call.ahead[sequence.first_row + index] : 0);
     if (window == 0) return {0, end};
     if (call.attention.is_chunked) return {position / window * window, end};
-    return {std::max<int64_t>(0, position + 1 - window), end};
+    int64_t reach = window;
+    // A token that sees ahead as far as this one is in its span, and so in this step.
+    if (call.attention.sees_whole_span && call.ahead)
+      while (reach <= index && call.ahead[sequence.first_row + index - reach] >= reach) ++reach;
+    return {std::max<int64_t>(0, position + 1 - reach), end};
   }
   KeyRange visible_to_any() const { return {visible(0).begin, visible(rows - 1).end}; }
 };
