@@ -158,7 +158,8 @@ def test_smolvlm_names_colours_and_encodes_each_picture_once(tmp_path, only_ops)
     chat = Chat(model, processor, max_new_tokens=16)
     for colour, other in ("red", "blue"), ("blue", "red"):
         image = Image.new("RGB", (256, 256), colour)
-        reply = chat.send(parts(image, "What colour is this picture?")).lower()
+        question = "What is the main colour of this image? Answer with one word."
+        reply = chat.send(parts(image, question)).lower()
         assert colour in reply and other not in reply
-    assert "blue" in chat.send("What colour was the last picture?").lower()
+    assert "blue" in chat.send(question).lower()
     assert len(calls) == 2 and chat.stats[2].reused_tokens >= chat.stats[1].prompt_tokens

@@ -251,5 +251,7 @@ def test_a_vision_models_masks_are_checked_without_a_matrix_of_their_size(sees_a
     masks = {"full_attention": None, "sliding_attention": causal.triu(-23)}
     masks["sliding_attention"][0, 0, 2000, 2001] = sees_ahead
     with torch.profiler.profile(profile_memory=True) as profile:
-        assert as_padding_mask(masks, 24, 0, 2048) is (masks if sees_ahead else None)
+        padding, ahead = as_padding_mask(masks, 24, 0, 2048)
+    assert padding is None and (ahead is not None) == sees_ahead
+    assert not sees_ahead or ahead.nonzero().tolist() == [[0, 2000, 1]]
     assert max(event.cpu_memory_usage for event in profile.events()) < causal.nbytes / 4
