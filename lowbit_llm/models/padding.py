@@ -28,7 +28,8 @@ def _tokens_ahead(
             return None
         queries, keys = torch.arange(past + start, past + end)[:, None], torch.arange(slots)
         allowed, is_real = _allowed(rows), real[:, past + start : past + end, None]
-        counts.append((allowed & (keys > queries) & is_real).sum(-1, keepdim=True))
+        later = (allowed & (keys > queries) & is_real).numpy()  # torch's sum would widen all of it
+        counts.append(torch.from_numpy(later.sum(-1, keepdims=True)))
         expected = (keys <= queries + counts[-1]) & (keys > queries - reach)
         if sees_whole_span:
             earlier = keys[past : past + end]
