@@ -42,8 +42,7 @@ def token_indexer(
 def pooling_indexer(b: Builder, x: Slice, module: Any, rotary_size: int) -> Chosen:
     """Qwen4's. A run's key is the mean of its tokens' keys, turned as its first token is."""
     size, run, turning = module.index_head_dim, module.compress_ratio, angles(b, rotary_size)
-    b.add_bits(3, module.index_qk_proj)
-    rows = b.rows(b.project(x, module.index_qk_proj))
+    rows = b.project_with_gates(x, [], [module.index_qk_proj])  # GGUF files have it in float
     queries, key = rows.split(module.index_n_heads * size, size)
     queries = queries.heads(size)
     b.ops.append(ops.Rotate(queries, b.norm_of(module.q_layernorm), turning, Pairing.HALVES))

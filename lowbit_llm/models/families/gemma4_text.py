@@ -58,8 +58,9 @@ def _own_embedding(b: Builder, size: int) -> Slice:
     """The first layer adds a projection of its input to every layer's embedding."""
     embeddings = b.side("per layer", b.config.num_hidden_layers * size)
     if b.index == 0:
-        b.add_bits(4, projection := b.outer("per_layer_model_projection"))
-        projected = b.rows(b.project(b.hidden, projection))
+        projection = b.outer("per_layer_model_projection")  # GGUF files have it in float
+        projected = b.project_with_gates(b.hidden, [], [projection])
+        b.add_bits(4, projection)
         b.modify(projected, scale=b.decoder.per_layer_model_projection_scale)
         b.norm(projected.heads(size), b.outer("per_layer_projection_norm")).write(embeddings, True)
     return Slice(embeddings.buffer, embeddings.offset + b.index * size, size)
