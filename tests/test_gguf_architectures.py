@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from gguf_samples import RECORDED, SAMPLES, patterned, source_model
-from tiny import random_ids, relative_error
+from tiny import last_call_was_fused, random_ids, relative_error
 from transformers import CONFIG_MAPPING
 
 import lowbit_llm
@@ -18,6 +18,7 @@ from lowbit_llm.checkpoints.gguf.container import local_file, read_gguf
 from lowbit_llm.devices.operations import decode
 from lowbit_llm.generation.mtp import mtp_layer_of
 from lowbit_llm.kernels.memory import is_file_backed
+from lowbit_llm.models.patch import find_decoders
 from lowbit_llm.nn.mapped_table import mapped_tables
 
 IDS = random_ids(1, 40)
@@ -42,6 +43,11 @@ def logits_of(model):
     return torch.cat((output.logits, output.last_hidden_state), -1)
 
 
+def typical_error(logits, expected):
+    """Rounding sends the odd token to other experts or keys."""
+    return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 @torch.no_grad()
 def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
@@ -50,6 +56,8 @@ def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
     assert {sample.model_type, model.config.get_text_config().model_type} <= model_types()
     expected = logits_of(source_model(sample))
     assert relative_error(logits_of(lowbit_llm.dequantize(model)), expected) < 1e-4
+    if any(find_decoders(model)) and name != "gemma4_assistant":  # it is fused beside its target
+        assert typical_error(logits_of(model), expected) < 0.1 and all(last_call_was_fused(model))
 
     in_float = sum(each.numel() for each in model.parameters() if each.is_floating_point())
     tensors = read_gguf(str(path), local_file).tensors.values()
@@ -57,6 +65,18 @@ def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
 
     chats = (each.apply_chat_template(MESSAGES) for each in (tokenizer, sample.tokenizer()))
     assert next(chats)["input_ids"] == next(chats)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "name, module", [("qwen4_exp", "index_qk_proj"), ("gemma4_e2b", "per_layer_model_projection")]
+)
+@torch.no_grad()
+def test_what_llama_quantize_leaves_in_float_is_fused(tmp_path, name, module):
+    model, _ = lowbit_llm.AutoModelForCausalLM.from_gguf(
+        unpacked(name, tmp_path), optimize_model="require", modules_to_not_convert=[module]
+    )
+    assert any(module in n and each.is_floating_point() for n, each in model.named_parameters())
+    assert typical_error(logits_of(model), logits_of(source_model(SAMPLES[name]))) < 0.1
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_lite", "deepseek_v32", "qwen4_exp"])
