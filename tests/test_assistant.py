@@ -182,6 +182,17 @@ def test_an_unfused_model_lends_copies_of_its_keys(drafts):
     text = min(drafts, key=len)
     with torch.no_grad():
         assert drafts[text] == stock_draft(model, assistant, text, 3)[0]
+    drafts.clear()
+    model.generate(random_ids(1, 20), assistant_model=assistant, max_new_tokens=4)
+    assert drafts
+
+
+def test_a_call_that_cannot_draft_says_so_and_gives_its_text():
+    model, ids, options = target("gemma4"), random_ids(1, 20), OPTIONS | {"lookahead": None}
+    options |= {"output_hidden_states": True, "return_dict_in_generate": True}
+    with pytest.warns(UserWarning, match="assistant_model was not applied"):
+        output = model.generate(ids, assistant_model=float_assistant("gemma4"), **options)
+    assert torch.equal(output.sequences, model.generate(ids, **PLAIN))
 
 
 def test_an_assistant_of_another_model_is_refused():

@@ -43,21 +43,53 @@ def check_pair(model: LanguageModel, assistant: Any) -> None:
         )
 
 
-def _in_low_bits(assistant: Any) -> Any:
-    """The ops take packed weights, so a float assistant gets a copy in 8 bits."""
-    if is_low_bit(assistant):
-        return assistant
-    kept = runtime_of(assistant).packed_copy
+def _in_8_bits(assistant: Any) -> Any:
+    state = {name: each.to("cpu", copy=True) for name, each in assistant.state_dict().items()}
+    options = {"config": copy.deepcopy(assistant.config), "state_dict": state}
+    with requesting(Request(Origin(""))):
+        return type(assistant).from_pretrained(
+            None, **options, quantization_config=LowBitConfig("sym_int8")
+        )
+
+
+class _ClusteredHead:
+    """The vocabulary is in clusters, and only the tokens of the likeliest ones are scored.
+
+    A cluster's rows lie all over the packed head, and gathering them costs as much as the whole
+    multiply. So each cluster is decoded once, when it is first chosen.
+    """
+
+    def __init__(self, head: Any, clusters: Any) -> None:
+        self._head, self._clusters = head, clusters
+        self._ids = clusters.token_ordering.view(clusters.num_centroids, -1).long()
+        self._rows: dict[int, torch.Tensor] = {}
+
+    def _rows_of(self, cluster: int) -> torch.Tensor:
+        if cluster not in self._rows:
+            head, ids = self._head, self._ids[cluster]
+            is_packed = isinstance(head, PackedModule)
+            rows = operations.embedding(head.parsed(), ids) if is_packed else head.weight[ids]
+            self._rows[cluster] = rows.half()
+        return self._rows[cluster]
+
+    def guess(self, hidden: torch.Tensor) -> list[int]:
+        clusters, guesses = self._clusters, []
+        best = clusters.centroids(hidden).topk(clusters.centroid_intermediate_top_k).indices
+        for row, chosen in zip(hidden, best, strict=True):
+            scores = torch.cat([self._rows_of(each).float() @ row for each in chosen.tolist()])
+            guesses.append(int(self._ids[chosen].flatten()[scores.argmax()]))
+        return guesses
+
+
+def _prepared(assistant: Any) -> tuple[Any, _ClusteredHead | None]:
+    """The ops take packed weights, so a float assistant gets a copy. All replies share both."""
+    kept = runtime_of(assistant).for_drafts
     weights = [(p.data_ptr(), p.is_inference() or p._version) for p in assistant.parameters()]
     if kept.value is None or kept.value[0] != weights:
-        state = {name: each.to("cpu", copy=True) for name, each in assistant.state_dict().items()}
-        options = {"config": copy.deepcopy(assistant.config), "state_dict": state}
-        with requesting(Request(Origin(""))):
-            packed = type(assistant).from_pretrained(
-                None, **options, quantization_config=LowBitConfig("sym_int8")
-            )
-        kept.value = weights, packed
-    return kept.value[1]
+        packed_copy = None if is_low_bit(assistant) else _in_8_bits(assistant)
+        head, clusters = (source := packed_copy or assistant).lm_head, source.masked_embedding
+        kept.value = weights, packed_copy, clusters and _ClusteredHead(head, clusters)
+    return kept.value[1] or assistant, kept.value[2]
 
 
 def _with_whole_window(op: ops.Op) -> ops.Op:
@@ -90,8 +122,8 @@ class _FusedAssistant:
 
     def __init__(self, assistant: Any, layout: Layout) -> None:
         """Raises ValueError, with the reason, unless that is possible."""
-        self._model = assistant = _in_low_bits(assistant)
-        decoder = assistant.model
+        self._model, self._head = _prepared(assistant)
+        decoder = self._model.model
         family = find_family(decoder.config.model_type)
         assert family is not None
         self._family = family
@@ -111,21 +143,8 @@ class _FusedAssistant:
         hidden = model.pre_projection(inputs)
         self._program.run(spans, RotaryTables([(c[0], s[0]) for c, s in tables]), hidden=hidden)
         hidden = model.model.norm(hidden)
-        return self._guess(hidden), model.post_projection(hidden)
-
-    def _guess(self, hidden: torch.Tensor) -> list[int]:
-        head, clusters = self._model.lm_head, self._model.masked_embedding
-        if clusters is None:
-            return greedy_tokens(head(hidden))
-        # The vocabulary is in clusters, and only the tokens of the likeliest are scored.
-        best = clusters.centroids(hidden).topk(clusters.centroid_intermediate_top_k).indices
-        guesses = []
-        for row, chosen in zip(hidden, best, strict=True):
-            ids = clusters.token_ordering.view(clusters.num_centroids, -1)[chosen].flatten().long()
-            is_packed = isinstance(head, PackedModule)
-            weights = operations.embedding(head.parsed(), ids) if is_packed else head.weight[ids]
-            guesses.append(int(ids[(weights @ row).argmax()]))
-        return guesses
+        guesses = self._head.guess(hidden) if self._head else greedy_tokens(model.lm_head(hidden))
+        return guesses, model.post_projection(hidden)
 
 
 class _ForwardAssistant:

@@ -15,6 +15,7 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..models.padding import padding_problem
+from ..models.patch import is_assistant
 from ..nn.cache import batch_of, is_plain_dynamic
 from ..nn.cache_argument import CACHE_ARGUMENT, with_new_name
 from ..nn.stock_state import StockState, state_of
@@ -24,13 +25,14 @@ from .images import NO_IMAGES, PromptImages, take_images
 from .loop import Chooser, decode, read_prompts
 from .rope import rope_boundary
 from .runner import Runner, runner_for
-from .runtime import LanguageModel
+from .runtime import LanguageModel, runtime_of
 from .sampling import RefuseNaN
 from .speculation import Speculation, SpeculationStats
 from .stream import Stream
 
 # Model arguments whose meaning the lean loop knows.
 _KNOWN_ARGUMENTS = {CACHE_ARGUMENT, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_FOR_ASSISTED_DECODING = {"assistant_model", "assistant_tokenizer", "inputs_tensor", "tokenizer"}
 # A processor marks an image's tokens in these. All zero, they say that there is only text.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # Stands for the tokens of a cache that was filled by plain forward calls.
@@ -43,6 +45,8 @@ class _Call:
 
     lookahead: int | None = None
     has_speculated: bool = False
+    # The option that names a drafter which only our loop runs, if one does.
+    own_drafter: str | None = None
     keeps_cache: bool = False  # the caller passed one, and may crop it later
 
 
@@ -199,13 +203,16 @@ class FastGeneration(LanguageModel):
     @overrides_generation
     def generate(self, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
         token = _call.set(call := _Call(lookahead))
+        if is_assistant(kwargs.get("assistant_model")):
+            call.own_drafter = "assistant_model"
         try:
             output = super().generate(*args, **with_new_name(kwargs))  # type: ignore[misc]
         finally:
             _call.reset(token)
-        if lookahead and not call.has_speculated:
+        asked = "lookahead" if lookahead else lookahead is None and call.own_drafter
+        if asked and not call.has_speculated and "custom_generate" not in kwargs:
             warnings.warn(
-                "lookahead was not applied. It needs one whole text, a cache that can be rewound, "
+                f"{asked} was not applied. It needs one whole text, a cache that can be rewound, "
                 "and greedy search or sampling that returns no attentions or hidden states.",
                 stacklevel=2,
             )
@@ -217,6 +224,8 @@ class FastGeneration(LanguageModel):
         asked = kwargs.get("use_cache"), getattr(generation_config, "use_cache", None)
         if asked == (None, None):
             config.use_cache = caches_by_default(self)
+        if getattr(config, "use_mtp", None) and runtime_of(self).origin and _call.get(None):
+            _call.get().own_drafter = "use_mtp"
         return config, model_kwargs
 
     def _prepare_cache_for_generation(
@@ -226,11 +235,12 @@ class FastGeneration(LanguageModel):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        given = _call.get(_Call()).keeps_cache = model_kwargs.get(CACHE_ARGUMENT) is not None
+        call = _call.get(_Call())
+        given = call.keeps_cache = model_kwargs.get(CACHE_ARGUMENT) is not None
         prepare = super()._prepare_cache_for_generation  # type: ignore[misc]
         result = prepare(generation_config, model_kwargs, *args, **kwargs)
         cache = model_kwargs.get(CACHE_ARGUMENT)
-        if not given and _call.get(_Call()).lookahead and is_plain_dynamic(cache):
+        if not given and (call.lookahead or call.own_drafter) and is_plain_dynamic(cache):
             keep_whole_past(self, cache)
         elif not given:
             use_pages(self, cache)
@@ -254,5 +264,11 @@ class FastGeneration(LanguageModel):
 
     @overrides_generation
     def _assisted_decoding(self, input_ids: torch.Tensor, **options: Any) -> Any:
-        stock_loop = super()._assisted_decoding  # type: ignore[misc]
-        return self._lean_or(stock_loop, input_ids, **options)
+        stock: Any = super()
+
+        def without_drafts(input_ids: torch.Tensor, **options: Any) -> Any:
+            rest = {name: options[name] for name in options.keys() - _FOR_ASSISTED_DECODING}
+            return stock._sample(input_ids, **rest)
+
+        loop = without_drafts if _call.get(_Call()).own_drafter else stock._assisted_decoding
+        return self._lean_or(loop, input_ids, **options)

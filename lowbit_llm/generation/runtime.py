@@ -31,7 +31,7 @@ class Runtime:
     cache_format: CacheFormat | None = None  # None: transformers' own cache
     requires_backend: bool = False  # optimize_model="require"
     mtp_layer: Transient = field(default_factory=Transient)
-    packed_copy: Transient = field(default_factory=Transient)  # of a float assistant
+    for_drafts: Transient = field(default_factory=Transient)  # made from an assistant's weights
     encoded_images: Transient = field(default_factory=Transient)
     weight_digests: Transient = field(default_factory=Transient)
 

@@ -31,7 +31,7 @@ def keep_soft_caps(model: nn.Module) -> None:
             decoder.config._attn_implementation = "eager"
 
 
-def is_assistant(model: nn.Module) -> bool:
+def is_assistant(model: nn.Module | None) -> bool:
     """Gemma 4's drafter. Its layers read another model's cache, so their ops are built for that."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     return model_type in ("gemma4_assistant", "gemma4_unified_assistant")
