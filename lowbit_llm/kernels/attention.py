@@ -20,9 +20,9 @@ def _describe(
     if not 0 <= layer < shape.layers or window < 0:
         raise ValueError(f"cache layer {layer} of {shape.layers}, or window {window}, is invalid")
     window = min(window, 2**31 - 1)
-    cache = shape.int8, shape.keys_by_token, 0, layer
+    cache = {"int8_cache": shape.int8, "keys_by_token": shape.keys_by_token, "cache_layer": layer}
     return structs.Attention(
-        heads, shape.kv_heads, *shape.sizes, window, False, scale, soft_cap, *cache
+        heads, shape.kv_heads, *shape.sizes, window, scale=scale, soft_cap=soft_cap, **cache
     )
 
 
