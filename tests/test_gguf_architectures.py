@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from gguf_samples import RECORDED, SAMPLES, patterned, source_model
@@ -133,6 +134,19 @@ def test_a_file_that_cannot_run_is_refused_by_name(tmp_path, name, change, messa
         file.metadata.update(change)
     with pytest.raises(ValueError, match=message):
         read_config(file, {})
+
+
+def test_latent_attention_is_fused_though_its_halves_are_in_float(tmp_path, monkeypatch):
+    file = read_gguf(str(path := unpacked("deepseek_v3", tmp_path)), local_file)
+    for name, tensor in file.tensors.items():
+        if name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
+            data = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+            file.tensors[name] = tensor._replace(
+                data=data, tensor_type=gguf.GGMLQuantizationType.F32
+            )
+    monkeypatch.setattr("lowbit_llm.checkpoints.gguf.container.read_gguf", lambda *_: file)
+    with pytest.warns(UserWarning, match="converted to sym_int8"):
+        lowbit_llm.AutoModelForCausalLM.from_gguf(path, optimize_model="require")
 
 
 def test_the_docs_list_every_architecture():

@@ -33,7 +33,8 @@ def _join_up_projection(block: Block) -> None:
             [part.float() for k, v in zip(keys, values, strict=True) for part in (k.T, v)]
         )
 
-    if not isinstance(keys[0], Source) and not isinstance(values[0], Source):
+    # Among rounded weights it is rounded too, even from float, so that its layer can be fused.
+    if not any(isinstance(each, Source) for each in (keys[0], values[0], *block.values())):
         block["attn_kv_b.weight"] = join()
     else:
         shape = len(keys) * (keys[0].shape[1] + len(values[0])), values[0].shape[1]
