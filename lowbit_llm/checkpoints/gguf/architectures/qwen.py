@@ -4,7 +4,7 @@ from functools import partial
 
 from ...origin import KEEPS_TOKENIZER
 from ..delta_net import take_delta_net
-from ..layout import MLP_PARTS, Layout, Settings
+from ..layout import MLP_PARTS, Layout, Settings, Step
 from ..metadata import Metadata
 from ..settings import dense_layers, experts, partial_rope, prediction_layers
 from ..steps import change
@@ -67,7 +67,10 @@ def delta_nets(get: Metadata) -> Settings:
 
 
 def _hybrid(get: Metadata, model_type: str, settings: Settings) -> Layout:
-    steps = [partial(take_delta_net, is_tiled=get.architecture != "qwen3next"), SHARED_GATE_AS_ROW]
+    steps: list[Step] = [
+        partial(take_delta_net, is_tiled=get.architecture != "qwen3next"),
+        SHARED_GATE_AS_ROW,
+    ]
     norms = r"(?!linear_attn\.).*norm\.weight"
     settings = delta_nets(get) | settings
     return Layout(model_type, settings, steps, SHARED_EXPERT_NAMES, offset_norms=norms)

@@ -9,7 +9,7 @@ from ....nn.mapped_table import TABLE_NAME, Shard, Table, TableSource
 from ...leftovers import UnsupportedError
 from ..blocks import data_of
 from ..delta_net import take_delta_net
-from ..layout import Block, Layout, Settings
+from ..layout import Block, Layout, Settings, Step
 from ..metadata import Metadata
 from ..settings import prediction_layers
 from ..steps import change, join, split
@@ -108,7 +108,7 @@ def qwen4(get: Metadata) -> Layout:
         "indexer_budget": budget,
         "indexer_compress_ratio": ratios.pop() if ratios else math.gcd(budget, 4),
     }
-    steps = [
+    steps: list[Step] = [
         partial(take_delta_net, is_tiled=True),
         SHARED_GATE_AS_ROW,
         split("hc_attn_down_inject", hc_attn_down=rank, hc_attn_inject=streams),
