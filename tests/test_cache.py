@@ -135,7 +135,7 @@ def test_an_interrupt_is_seen_between_layers_and_leaves_the_cache_as_it_was(fami
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_other_families_use_native_attention_where_it_applies(monkeypatch, padded):
-    model, honest, calls = low_bit_model("olmo2"), attention.attend, []
+    model, honest, calls = low_bit_model("apertus"), attention.attend, []
     monkeypatch.setattr(attention, "attend", lambda *args: calls.append(1) or honest(*args))
     mask = torch.ones(2, 20, dtype=torch.long)
     mask[0, :5] = int(not padded)

@@ -114,7 +114,7 @@ def test_a_full_window_is_an_error_or_drops_old_turns(tokenizer):
         ("llama", {}),
         ("gemma2", {"kv_cache": "int8"}),
         ("llama", {"optimize_llm": False}),
-        ("olmo2", {}),
+        ("apertus", {}),
     ],
 )
 def test_a_saved_chat_resumes_with_its_cache(tmp_path, tokenizer, family, options):

@@ -3,23 +3,35 @@
 import copy
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import last_call_was_fused, logits_in_chunks, low_bit_model, random_ids
+import transformers
+from tiny import (
+    byte_tokenizer,
+    float_model,
+    last_call_was_fused,
+    logits_in_chunks,
+    low_bit_model,
+    random_ids,
+)
 from tiny_families import FAMILIES
 
 import lowbit_llm
+from lowbit_llm.devices import operations
 from lowbit_llm.formats import reference
 from lowbit_llm.kernels.structs import HIDDEN_BUFFER, OUTPUT_BUFFER, SIDE_BUFFER
 from lowbit_llm.models import family_names
 from lowbit_llm.models.blocks import latent
 from lowbit_llm.models.family import Inputs
 from lowbit_llm.models.text_model import fused_text_model
+from lowbit_llm.nn.layers import LowBitLinear
 from lowbit_llm.ops import definitions as ops
 from lowbit_llm.ops import twins
+from lowbit_llm.quantize import calibration
 from lowbit_llm.state.program_state import ProgramState
 from lowbit_llm.verify.reference import dequantized_twin, round_inputs
 
@@ -40,7 +52,50 @@ VARIANTS = {
         "layers_block_type": ["full_attention", "moe", "linear_attention"],
     },
 }
-PEFT_REFUSES = "lm_head", "mixer.out_proj"
+# Settings that change only a layer's arithmetic, and none of its state.
+SETTINGS = [
+    ("olmo", {"clip_qkv": None}),
+    ("olmoe", {"num_key_value_heads": 1}),
+    (
+        "cohere2_moe",
+        {
+            "expert_selection_fn": "softmax",
+            "norm_topk_prob": False,
+            "shared_expert_combination_strategy": "sum",
+            "rms_norm_eps": 1e-6,
+            "layer_types": ["full_attention"] * 2,
+        },
+    ),
+    ("falcon", {"new_decoder_architecture": False, "hidden_size": 160, "num_attention_heads": 5}),
+    (
+        "falcon",
+        {
+            "new_decoder_architecture": False,
+            "multi_query": False,
+            "num_kv_heads": 4,
+            "parallel_attn": False,
+            "bias": True,
+        },
+    ),
+    ("falcon", {"num_ln_in_parallel_attn": 1}),
+    ("gpt_neox", {"use_parallel_residual": False}),
+    ("stablelm", {"qk_layernorm": False, "use_parallel_residual": False, "use_qkv_bias": True}),
+    ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
+    (
+        "llama4_text",
+        {
+            "use_qk_norm": False,
+            "attn_temperature_tuning": False,
+            "interleave_moe_layer_step": 2,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_proj_bias": True}),
+    ("falcon_h1", {"mamba_rms_norm": False}),
+    ("hyperclovax", {"use_post_norm": False}),
+    ("solar_open", {"n_shared_experts": 0}),
+]
+PEFT_REFUSES = "lm_head", "mixer.out_proj", "mamba.out_proj"
 CASES = [pytest.param(name, {}, id=name) for name in FAMILIES]
 CASES += [pytest.param(name, fields, id=f"{name} variant") for name, fields in VARIANTS.items()]
 
@@ -49,10 +104,10 @@ def twin_logits(model, ids):
     """The model's ops as their torch twins run them, for ids [tokens]."""
     text = fused_text_model(model)
     plan, decoder = text.plan, text.decoder
-    segments = text.programs[False, True].segments
+    segments = text.programs[False, not plan.family.before_head].segments
     buffers = {}
     for segment in segments:
-        buffers |= {index: torch.zeros(len(ids), 8192) for index in segment.buffer_widths}
+        buffers |= {index: torch.zeros(len(ids), 4096) for index in segment.buffer_widths}
     hidden = text.embed(ids.tolist())
     buffers[HIDDEN_BUFFER] = plan.family.start(decoder, hidden) if plan.family.start else hidden
     sequences = [(ProgramState(plan.layout), len(ids))]
@@ -64,6 +119,9 @@ def twin_logits(model, ids):
     step = twins.TwinStep(buffers, ids, rotary, len(ids))
     for op in (op for segment in segments for op in segment.ops):
         twins.run_twin(op, step)
+    if plan.family.before_head:
+        normed = decoder.norm(step.buffers[HIDDEN_BUFFER][:, : hidden.shape[1]])
+        return reference.linear(text.head.parsed(), plan.family.before_head(model.config, normed))
     logits = step.buffers[OUTPUT_BUFFER][:, : text.head.out_features]
     return plan.family.logits(model.config, logits) if plan.family.logits else logits
 
@@ -81,12 +139,18 @@ def exact_twins(monkeypatch):
 
     def linear(weight, inputs):
         return F.linear(
-            inputs, unrounded[weight] if weight in unrounded else reference.decode(weight)
+            inputs, unrounded[weight] if weight in unrounded else operations.decode(weight)
         )
 
     monkeypatch.setattr(latent, "_in_int8", remembering)
     monkeypatch.setattr(reference, "linear", linear)
     monkeypatch.setattr(twins, "_as_cached", lambda heads, int8: heads)
+
+
+def converted(model):
+    """Unlike `low_bit_model`, it neither keeps nor copies the model, and calibrates briefly."""
+    with mock.patch.object(calibration, "_MOST_TOKENS", 64):
+        return lowbit_llm.optimize_model(model, tokenizer=byte_tokenizer())
 
 
 def errors(actual, expected):
@@ -97,13 +161,8 @@ def test_every_family_has_a_row():
     assert {*FAMILIES, "chatglm"} == set(family_names())
 
 
-@pytest.mark.parametrize("family, fields", CASES)
-@torch.no_grad()
-def test_fused(family, fields, exact_twins, cheap_drafts, tmp_path):
-    model = low_bit_model(family, **fields)
-    batch = random_ids(2, 78)
-    batch[0, 20] = 258  # the end of a text, at which n-grams stop
-    ids = batch[:1, 5:75]
+def require_stock_logits(model, ids):
+    """Returns the logits, and the error that rounding the activations would cause."""
     whole = model(ids, use_cache=False).logits
     assert all(last_call_was_fused(model))
 
@@ -116,6 +175,84 @@ def test_fused(family, fields, exact_twins, cheap_drafts, tmp_path):
     round_inputs(rounding := dequantized_twin(model), True)
     noise = errors(rounding(ids).logits, stock).median()
     assert errors(whole, stock).median() < 1.5 * noise
+    return whole, noise
+
+
+@pytest.mark.parametrize("family, fields", SETTINGS, ids=[name for name, _ in SETTINGS])
+@torch.no_grad()
+def test_settings(family, fields, exact_twins):
+    require_stock_logits(converted(float_model(family, **fields)), random_ids(1, 40))
+
+
+@pytest.mark.parametrize(
+    "family, fields, reason",
+    [
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("ernie4_5_moe", {"moe_norm_min": 0.9}, "moe_norm_min"),
+        ("granite_swa", {"layer_rope_theta": [1e4, 50.0]}, "layer_rope_theta"),
+    ],
+)
+@torch.no_grad()
+def test_a_setting_without_ops_is_left_to_transformers(family, fields, reason):
+    model, ids = low_bit_model(family, **fields), random_ids(1, 40)
+    assert reason in lowbit_llm.explain(model).layers[1].reason
+    ours, stock = logits_in_chunks(model, ids, [30, 1, 9]), lowbit_llm.dequantize(model)(ids).logits
+    assert errors(ours, stock).median() < 0.05
+
+
+@torch.no_grad()
+def test_a_scale_of_looked_up_embeddings_leaves_given_ones_alone():
+    model, ids = low_bit_model("falcon_h1"), random_ids(1, 8)
+    given = model.get_input_embeddings()(ids) * model.config.embedding_multiplier
+    assert torch.equal(model(inputs_embeds=given).logits, model(ids).logits)
+
+
+def wrapped(model_type, family, **tower):
+    tower |= {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+    text = float_model(family).config
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=tower | {"intermediate_size": 64}
+    )
+    return converted(transformers.AutoModelForImageTextToText.from_config(config).eval())
+
+
+@pytest.mark.parametrize(
+    "model_type, family, tower, is_one_program",
+    [
+        (
+            "llama4",
+            "llama4_text",
+            dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+            True,
+        ),
+        ("mistral3", "granite", {}, False),  # its head does not scale the logits as Granite's does
+    ],
+)
+@torch.no_grad()
+def test_a_wrapper_generates_the_logits_of_its_forward(model_type, family, tower, is_one_program):
+    model = wrapped(model_type, family, **tower)
+    assert (fused_text_model(model) is not None) == is_one_program
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(random_ids(1, 30), eos_token_id=None, **options)
+    assert torch.equal(torch.cat(output.logits), model(output.sequences).logits[0, 29:-1])
+    assert all(last_call_was_fused(model))
+
+
+@torch.no_grad()
+def test_an_option_of_none_means_the_configs():
+    model = low_bit_model("falcon")  # its head passes None for what it was not given
+    model.config.output_hidden_states = True
+    assert len(model(random_ids(1, 4)).hidden_states) == 3
+
+
+@pytest.mark.parametrize("family, fields", CASES)
+@torch.no_grad()
+def test_fused(family, fields, exact_twins, cheap_drafts, tmp_path):
+    model = converted(float_model(family, **fields))
+    batch = random_ids(2, 78)
+    batch[0, 20] = 258  # the end of a text, at which n-grams stop
+    ids = batch[:1, 5:75]
+    whole, noise = require_stock_logits(model, ids)
 
     # The same bits in any chunks, in a padded batch, on other threads, and layer by layer.
     mask = torch.ones_like(batch)
@@ -149,14 +286,16 @@ def test_fused(family, fields, exact_twins, cheap_drafts, tmp_path):
     model.save_pretrained(tmp_path)
     reloaded = lowbit_llm.AutoModelForCausalLM.from_pretrained(tmp_path, optimize_model="require")
     assert torch.equal(reloaded(ids).logits, whole)
+    first = reloaded.generate(
+        ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+    )
+    assert torch.equal(first.logits[0], whole[:, -1])  # with a cache of its own making
 
     # With an int8 cache and an adapter on every projection.
     linears = [
         name
         for name, each in model.named_modules()
-        if type(each) is not torch.nn.Linear
-        and isinstance(each, torch.nn.Linear)
-        or name.endswith("router.proj")
+        if isinstance(each, LowBitLinear) or name.endswith(("router.proj", "gate.wg"))
     ]
     # In some mixtures, PEFT takes an MLP's names for those of the packed experts.
     is_mixture = any("experts" in name for name, _ in model.named_modules())

@@ -21,7 +21,7 @@ def run(model):
     return model.generate(IDS, **options).logits[0]
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "olmo2"])
+@pytest.mark.parametrize("model_type", ["mistral", "apertus"])
 @pytest.mark.parametrize("factor", [1e6, 1e-7])
 @torch.no_grad()
 def test_values_outside_float16_warn_and_the_named_remedy_works(model_type, factor):
@@ -56,7 +56,7 @@ def test_a_real_model_gives_no_warning(smol_folder, smol_tokenizer, kv_cache):
         model.chat(smol_tokenizer, "Translate: def f(x):\n\n  return 你好! " * 9, max_new_tokens=4)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmo2"])
+@pytest.mark.parametrize("model_type", ["llama", "apertus"])
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 2}])
 def test_nan_logits_are_an_error(tokenizer, model_type, options):
     model = low_bit_model(model_type)

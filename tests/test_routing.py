@@ -181,11 +181,11 @@ def test_an_edited_setting_takes_effect(family, path, value):
 
 
 def test_unfused_layers_are_reported_once_at_load(tmp_path, tokenizer):
-    float_model("olmo2").save_pretrained(tmp_path / "olmo2")
+    float_model("apertus").save_pretrained(tmp_path / "apertus")
     float_model().save_pretrained(tmp_path / "llama")
     for name, options, count in [
-        ("olmo2", {}, 1),
-        ("olmo2", {"optimize_model": False}, 0),
+        ("apertus", {}, 1),
+        ("apertus", {"optimize_model": False}, 0),
         ("llama", {"modules_to_not_convert": ["1.mlp"]}, 1),
         ("llama", {}, 0),
     ]:
@@ -216,9 +216,9 @@ def test_optimize_model_off_agrees_within_rounding(model):
     "overrides, skipped, message",
     [
         ({}, ["layers.1.mlp.up_proj"], "model.layers.1 .* mlp.up_proj is not low-bit"),
-        ({"hidden_act": "relu"}, None, "model.layers.0 .* ReLU"),
+        ({"hidden_act": "mish"}, None, "model.layers.0 .* Mish"),
         ({"head_dim": 24}, None, "model.layers.0 .* head size, 24"),
-        ({"model_type": "olmo2"}, None, "model.layers.0 .* olmo2 is not one of"),
+        ({"model_type": "apertus"}, None, "model.layers.0 .* apertus is not one of"),
     ],
 )
 def test_require_names_the_layer_and_the_reason(overrides, skipped, message):

@@ -42,7 +42,7 @@ def test_healthy_models_pass_at_every_seed(family, pytestconfig):
 @pytest.mark.parametrize(
     "family, fields",
     [
-        ("olmo2", {}),
+        ("apertus", {}),
         ("gpt2", {"num_key_value_heads": ..., "head_dim": ...}),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": ...}),
         (

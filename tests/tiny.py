@@ -86,7 +86,7 @@ def float_model(model_type="llama", seed=0, **overrides):
             model = auto_class.from_config(config).eval()
         for parameter in model.parameters():
             if parameter.dim() >= 2:
-                parameter.normal_(std=1.3 / parameter.shape[-1] ** 0.5)
+                parameter.normal_(std=1.3 / max(parameter.shape[-1], 1) ** 0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
         for name, parameter in model.named_parameters():

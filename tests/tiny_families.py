@@ -81,6 +81,14 @@ _GRANITE = {
     "logits_scaling": 2.0,
 }
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 36}
+_DENSE_FIRST = {"mlp_layer_types": ["dense", "sparse"]}
+_WHOLE_HEADS = {"hidden_size": 128, "head_dim": ...}  # for those that divide it among the heads
+_PART_TURNED = {"hidden_size": 160, "head_dim": ..., "num_attention_heads": 2}
+_MAMBA = {"hidden_size": 128, "mamba_n_heads": 8, "mamba_d_state": 32, "mamba_chunk_size": 16}
+_FEWER_AXES = _WHOLE_HEADS | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+}
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -185,6 +193,99 @@ FAMILIES = {
         "moe_router_logit_softcapping": 2.0,
     },
     "minimax_m2": _FOUR_EXPERTS,
+    "olmo": {"clip_qkv": 1.5},
+    "olmo2": {},
+    "olmo3": ALTERNATING
+    | {
+        "rope_parameters": {
+            "full_attention": _YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        }
+    },
+    "olmoe": _WHOLE_HEADS | {"num_experts": 6, "num_experts_per_tok": 2, "clip_qkv": 1.5},
+    "flex_olmo": {"num_experts": 4, "num_experts_per_tok": 2},
+    "cohere": {"use_qk_norm": True},
+    "cohere2": ALTERNATING | _WHOLE_HEADS,
+    "cohere2_moe": ALTERNATING
+    | _DENSE_FIRST
+    | {"num_experts": 4, "num_shared_experts": 1, "expert_selection_fn": "sigmoid"},
+    "starcoder2": {"sliding_window": 24},
+    "phi": _PART_TURNED | {"partial_rotary_factor": 0.4, "qk_layernorm": True},
+    "falcon": _WHOLE_HEADS
+    | {"new_decoder_architecture": True, "num_kv_heads": 2, "ffn_hidden_size": 200},
+    "gpt_neox": _PART_TURNED,
+    "persimmon": _WHOLE_HEADS,
+    "stablelm": _PART_TURNED | {"qk_layernorm": True, "use_parallel_residual": True},
+    "ernie4_5": {"use_bias": True},
+    "ernie4_5_moe": {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 36},
+    "hunyuan_v1_dense": {},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
+    "hy_v3": _ROUTED,
+    "exaone4": ALTERNATING,
+    "exaone_moe": ALTERNATING | _ROUTED,
+    "llama4_text": {
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 72,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 24,
+        "floor_scale": 16,
+        "attn_scale": 0.3,
+    },
+    "gemma": {"num_key_value_heads": 1},
+    "vaultgemma": ALTERNATING | {"query_pre_attn_scalar": 48, "attn_logit_softcapping": 3.0},
+    "qwen2_moe": ALTERNATING | _SHARED_EXPERT | {"use_sliding_window": True},
+    "seed_oss": {},
+    "arcee": {},
+    "jais2": {},
+    "nemotron": {},
+    "helium": {"hidden_size": 128, "head_dim": 32},
+    "dots1": ALTERNATING | _SIGMOID_ROUTED | {"n_shared_experts": 2},
+    "afmoe": ALTERNATING | _ROUTED | {"mup_enabled": True, "route_scale": 1.7},
+    "solar_open": _SIGMOID_ROUTED,
+    "bamba": _MAMBA | {"attn_layer_indices": [1], "head_dim": ...},
+    "falcon_h1": _MAMBA
+    | {
+        "mamba_d_ssm": 128,
+        "mamba_n_groups": 2,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+        "embedding_multiplier": 3.0,
+        "lm_head_multiplier": 0.5,
+        "key_multiplier": 0.7,
+        "attention_in_multiplier": 1.2,
+        "attention_out_multiplier": 0.8,
+        "ssm_in_multiplier": 1.3,
+        "ssm_out_multiplier": 0.6,
+        "ssm_multipliers": [0.5, 0.6, 0.7, 0.8, 0.9],
+        "mlp_multipliers": [0.7, 0.4],
+    },
+    "minicpm3": _LATENT,
+    "minicpm5_moe": _SIGMOID_ROUTED | _DENSE_FIRST,
+    "mimo_v2_flash": ALTERNATING | _SIGMOID_ROUTED | {"head_dim": 96, "v_head_dim": 64},
+    "youtu": _LATENT,
+    "axk1": _DEEPSEEK,
+    "cwm": ALTERNATING,
+    "mellum": ALTERNATING | _ROUTED,
+    "granite_swa": _GRANITE | ALTERNATING | {"layer_rope_theta": [1e4, 0]},
+    "granitemoe_swa": _GRANITE | ALTERNATING | _FOUR_EXPERTS,
+    "hyperclovax": _GRANITE,
+    "flint": ALTERNATING | _SHARED_EXPERT,
+    "lara_mini": ALTERNATING
+    | HYBRID
+    | _SHARED_EXPERT
+    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", *ALTERNATING["layer_types"]]},
+    "nanochat": {},
+    "exaone": {},
+    "internlm3": {},
+    "iquestcoder": {},
+    "param2moe": _SIGMOID_ROUTED,
+    "sarvam_moe": _SIGMOID_ROUTED,
+    "sarvam_mla": _DEEPSEEK,
+    "qwen2_vl_text": _FEWER_AXES,
+    "qwen2_5_vl_text": _FEWER_AXES | ALTERNATING | {"use_sliding_window": True},
+    "glm4v_text": _FEWER_AXES,
+    "glm4v_moe_text": _SIGMOID_ROUTED
+    | {"rope_parameters": _FEWER_AXES["rope_parameters"] | {"partial_rotary_factor": 0.5}},
 }
 
 # One family for each kind of state, for the tests that cost more.
@@ -217,6 +318,10 @@ WRAPPERS = {
         ),
     ),
     "qwen3_vl_moe_text": ("qwen3_vl_moe", _QWEN_TOWER),
+    "qwen2_vl_text": ("qwen2_vl", _QWEN_TOWER | {"embed_dim": 16}),
+    "qwen2_5_vl_text": ("qwen2_5_vl", _QWEN_TOWER),
+    "glm4v_text": ("glm4v", _QWEN_TOWER | {"image_size": 28}),
+    "glm4v_moe_text": ("glm4v_moe", _QWEN_TOWER | {"image_size": 28}),
     "muse_glimmer_text": (
         "muse_glimmer",
         {

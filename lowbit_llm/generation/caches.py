@@ -15,6 +15,7 @@ def use_pages(model: LanguageModel, cache: Any) -> None:
     if format is None or not is_plain_dynamic(cache):
         return
     decoder = model.get_decoder()
+    decoder = getattr(decoder, "model", decoder)  # Llama 4 gives the model with the head
     if isinstance(decoder, FusedDecoder) and (layout := decoder.own_layout()):
         adopt(cache, layout)
     elif (

@@ -1,5 +1,6 @@
 """Builds the ops of a decoder layer from its modules, for the functions in `families/`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -147,8 +148,11 @@ class Builder:
 
         return Pending(first.width, write)
 
+    def scaled(self, value: Pending, scale: float) -> Pending:
+        return value if scale == 1 else self.combine(value, scale=scale)
+
     def residual(self, update: Pending, scale: float = 1.0) -> None:
-        (update if scale == 1 else self.combine(update, scale=scale)).write(self.hidden, True)
+        self.scaled(update, scale).write(self.hidden, True)
         self._free_buffer = _FIRST_FREE_BUFFER
 
     def combine(self, value: Rows | None, gate: Slice | None = None, **settings: Any) -> Pending:
@@ -197,7 +201,7 @@ class Builder:
         """By default it has the family's offset, unless it is a gated norm or one of torch's."""
         cls = stock_class(module.target)
         kind = NormKind.LAYER if "LayerNorm" in cls.__name__ else NormKind.RMS
-        if kind == NormKind.RMS and "RMSNorm" not in cls.__name__:
+        if kind == NormKind.RMS and not re.search("RMSNorm|^Llama4TextL2Norm", cls.__name__):
             self.refuse(f"its {module.path} is no RMS norm or layer norm")
         if weight_offset is None:
             is_plain = cls.__name__.endswith("Gated") or cls.__module__.startswith("torch.")

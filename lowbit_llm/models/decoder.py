@@ -133,7 +133,7 @@ class FusedDecoder(nn.Module):
             return f"attn_implementation is {config._attn_implementation!r}"
         if options.get("is_causal", getattr(config, "is_causal", None)) is False:
             return "attention is not causal"
-        if options.get("cu_seq_lens_q") is not None:
+        if options.get("cu_seq_lens_q") is not None or options.get("seq_idx") is not None:
             return "the input packs several sequences into one row"
         if options.get("return_shared_kv_states"):
             return "the shared keys and values were asked for"
@@ -165,11 +165,12 @@ class FusedDecoder(nn.Module):
     ) -> Any:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        kwargs = {name: value for name, value in kwargs.items() if value is not None}
         old_name = kwargs.pop("past_key_values", None)
         cache = old_name if cache is None else cache
         family = self._lowbit_fusion.family
         embedding = self.get_submodule(family.embedding)
-        hidden = embedding(input_ids) if inputs_embeds is None else inputs_embeds.float()
+        hidden = family.look_up(self, input_ids) if inputs_embeds is None else inputs_embeds.float()
         if hidden.dim() != 3 or 0 in hidden.shape:
             raise ValueError(
                 f"The input must be [batch, tokens] with at least one token, "

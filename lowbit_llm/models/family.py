@@ -47,10 +47,14 @@ class Family:
 
     norm_weight_offset: float = 0.0  # norms multiply by their weight plus this
     embedding_scale: str | None = None  # a buffer of the embedding
+    # A number of the decoder. It multiplies what is looked up, and not a caller's `inputs_embeds`.
+    lookup_scale: str | None = None
     # From the decoder and the embeddings to the first layer's input.
     start: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
     # From the decoder and a call to rows [real tokens, n], named as in `Builder.side`.
     side_inputs: Callable[[Any, Inputs], dict[str, torch.Tensor]] | None = None
+    # From the whole model's config and the last hidden states to the head's input.
+    before_head: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
     # From the whole model's config and the head's output to the logits.
     logits: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
 
@@ -64,6 +68,10 @@ class Family:
 
     layer_gives_pair: bool = False  # a layer's forward returns its output and one more thing
     output_class: str | None = None  # of the decoder, if its modeling file defines one
+
+    def look_up(self, decoder: Any, ids: torch.Tensor | None) -> torch.Tensor:
+        rows: torch.Tensor = decoder.get_submodule(self.embedding)(ids)
+        return rows * getattr(decoder, self.lookup_scale) if self.lookup_scale else rows
 
     def rotary_kinds(self, config: Any) -> list[str | None]:
         """The layer types that have a rotary table each."""

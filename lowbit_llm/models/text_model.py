@@ -25,7 +25,10 @@ from .vision_wrappers import VISION_WRAPPERS
 from .watch import Watched
 
 # Multimodal model types that, given only text, are their decoder and the head of its family.
-_WRAPPERS = {*VISION_WRAPPERS, "kimi_k25", "muse_glimmer"}
+_WRAPPERS = {
+    *VISION_WRAPPERS,
+    *("glm4v", "glm4v_moe", "kimi_k25", "llama4", "muse_glimmer", "qwen2_5_vl", "qwen2_vl"),
+}
 
 
 def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -64,7 +67,11 @@ class TextModel:
         acts_as = LowBitEmbedding if scale is None else stock_class(embedding)
         if not isinstance(embedding, LowBitEmbedding) or not _acts_as(embedding, acts_as):
             return []
-        if family.start or backend_of(weight := embedding.parsed()) is not NATIVE:
+        if (
+            family.start
+            or family.lookup_scale
+            or backend_of(weight := embedding.parsed()) is not NATIVE
+        ):
             return []
         table = Linear("embedding", weight.rows, weight.columns, weight)
         with suppress(ValueError):
@@ -73,7 +80,8 @@ class TextModel:
 
     def _head_segments(self) -> list[Segment]:
         family, head = self.plan.family, Watched(self.head, "head", None)
-        if _acts_as(self._final, FusedRows) and _acts_as(self.head, LowBitLinear):
+        is_plain = _acts_as(self._final, FusedRows) and _acts_as(self.head, LowBitLinear)
+        if is_plain and not family.before_head:
             common = Common(family, self.decoder.config, None, self.plan.layout)
             with suppress(ValueError):
                 return [
@@ -89,7 +97,7 @@ class TextModel:
 
     def embed(self, ids: list[int]) -> torch.Tensor:
         """[tokens, size], which the caller may write to."""
-        return self._embedding(torch.tensor([ids]))[0].float().clone()  # type: ignore[no-any-return]
+        return self.plan.family.look_up(self.decoder, torch.tensor([ids]))[0].float().clone()
 
     def _side_rows(self, spans: Sequence[Span], ids: list[int]) -> torch.Tensor | None:
         if not self.plan.side_width:
@@ -147,7 +155,10 @@ class TextModel:
                 self.programs[from_ids, False].run(spans, *rotary, ids, hidden, **inputs)
             normed = self._final(hidden := hidden[: sum(kept)])
             states = normed if normed.shape == hidden.shape else hidden
-            logits = self.head(_last_rows(normed, kept, logit_counts))
+            rows = _last_rows(normed, kept, logit_counts)
+            logits = self.head(
+                family.before_head(self.config, rows) if family.before_head else rows
+            )
         return family.logits(self.config, logits) if family.logits else logits, states
 
 
@@ -161,11 +172,17 @@ def fused_text_model(model: Any) -> TextModel | None:
     head, outer = getattr(model, "lm_head", None), getattr(model, "base_model", model)
     outer = getattr(model, "model", outer)
     decoder = getattr(outer, "language_model", None) or getattr(outer, "text_model", outer)
+    if head is None and hasattr(decoder, "lm_head"):  # Llama 4 wraps a whole language model
+        head, outer, decoder = decoder.lm_head, decoder, getattr(decoder, "model", None)
     if not isinstance(decoder, FusedDecoder) or head is None:
         return None
     family, skipped = decoder._lowbit_fusion.family, list[Any]((model, outer, decoder))
-    if decoder is not outer and model.config.model_type not in _WRAPPERS:
-        return None
+    if decoder is not outer:
+        kind = model.config.model_type
+        # Around another family's decoder, a wrapper leaves out that family's work on the logits.
+        is_own = decoder.config.model_type.startswith(kind)
+        if kind not in _WRAPPERS or (not is_own and (family.logits or family.before_head)):
+            return None
     author = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     stock = author.__module__.startswith("transformers.") and all(map(is_stock, skipped[1:]))
     wrapped = any(

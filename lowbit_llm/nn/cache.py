@@ -24,6 +24,7 @@ _STOCK_LAYERS = {
     "DynamicSlidingWindowLayer",
     "DynamicCompressedLayer",
     "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
     "DummyLayer",
 }
 

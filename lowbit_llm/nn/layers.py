@@ -89,7 +89,9 @@ def install_packed(module: nn.Module, packed: nn.Parameter) -> None:
     kind = next(kind for kind in _KINDS if isinstance(module, kind))
     over, under = _KINDS[kind]
     if not isinstance(module, PackedModule):
-        extend(module, over if type(module) is kind else under, override=type(module) is kind)
+        # Falcon's is a plain one, whose forward would decode the weight to transpose it.
+        is_plain = type(module) is kind or type(module).__name__ == "FalconLinear"
+        extend(module, over if is_plain else under, override=is_plain)
     assert isinstance(module, PackedModule)
     module._parameters["weight"] = packed
     module.parsed()

@@ -1,12 +1,15 @@
 """Attention with a key and a value for each group of heads."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...kernels.structs import Activation, Pairing
 from ...ops import definitions as ops
-from ...ops.operands import Attention, Norm, Slice
+from ...ops.operands import Attention, Norm, Slice, require
 from ...state.layout import KV
 from ..builder import Builder, Pending, Rows
+
+HeadNorms = list[Norm | None]  # of the queries and of the keys
 
 
 class Heads(NamedTuple):
@@ -41,35 +44,46 @@ def scale_by_position(b: Builder, queries: Slice) -> None:
     b.modify(queries, scale)
 
 
+def _project_groups(b: Builder, x: Rows, projection: Any, size: int) -> Heads:
+    """GPT-NeoX's layout, in which each key and value follow the queries that read them."""
+    count = b.config.num_attention_heads
+    groups = (projection.out_features // size - count) // 2
+    require(groups > 0)
+    rows = b.rows(b.project(x, projection))
+    return Heads(*rows.split_each(groups, (count // groups, size), (1, size), (1, size)))
+
+
 def project_heads(
     b: Builder, x: Rows, module: Any, gate: Any = None, gate_in_queries: bool = False
 ) -> Heads:
     """`gate` is a projection. With `gate_in_queries`, each head's query is followed by its gate."""
-    size = module.head_dim
+    size = module.first("head_size") or module.head_dim
+    if grouped := module.first("query_key_value"):
+        return _project_groups(b, x, grouped, size)
     if merged := module.first("qkv_proj"):
-        projections, kv_width = [merged], b.config.num_key_value_heads * size
+        projections, kv_widths = [merged], [b.config.num_key_value_heads * size] * 2
     else:
-        projections, kv_width = (
-            [module.q_proj, module.k_proj, module.v_proj],
-            module.k_proj.out_features,
-        )
+        projections = [module.first("q_gate_proj") or module.q_proj, module.k_proj, module.v_proj]
+        query_width, *kv_widths = (each.out_features for each in projections)
         # With grouped heads the values' projection is small, and many heads read its error.
-        b.add_bits(2 if kv_width < module.q_proj.out_features else 1, module.v_proj)
-    width = sum(each.out_features for each in projections) - 2 * kv_width
+        b.add_bits(2 if kv_widths[0] < query_width else 1, module.v_proj)
+    width = sum(each.out_features for each in projections) - sum(kv_widths)
     count, gate_width = width // (size * (1 + gate_in_queries)), gate.out_features if gate else 0
     if gate_width == count:
         rows = b.project_with_gates(x, projections, [gate])
     else:
         rows = b.rows(b.project(x, *projections, *[gate] * bool(gate)))
-    queries, keys, values, own_gate = rows.split(width, kv_width, kv_width, gate_width)
+    queries, keys, values, own_gate = rows.split(width, *kv_widths, gate_width)
     queries, *gates = queries.split_each(count, *[(1, size)] * (1 + gate_in_queries))
     gates += [own_gate.heads(gate_width // count)] if gate else []
-    return Heads(queries, keys.heads(size), values.heads(size), *gates)
+    return Heads(
+        queries, keys.heads(size), values.heads(module.first("v_head_dim") or size), *gates
+    )
 
 
-def head_norms(b: Builder, heads: Heads, module: Any) -> list[Norm | None]:
-    """Those of the queries and of the keys. A norm over all heads at once is applied here."""
-    norms: list[Norm | None] = []
+def head_norms(b: Builder, heads: Heads, module: Any) -> HeadNorms:
+    """A norm over all heads at once is applied here. WriteKV is left to apply any other."""
+    norms: HeadNorms = []
     for own, short, long in ((heads.queries, "q", "query"), (heads.keys, "k", "key")):
         found = module.first(f"{short}_norm", f"{short}_layernorm", f"{long}_layernorm", "qk_norm")
         norm = found and b.norm_of(found)
@@ -81,6 +95,23 @@ def head_norms(b: Builder, heads: Heads, module: Any) -> list[Norm | None]:
     return norms
 
 
+def turn_before_norms(
+    b: Builder, heads: Heads, module: Any, pairing: Pairing, is_backward: bool = False
+) -> HeadNorms:
+    """In place of `head_norms` and of WriteKV's RoPE, which follows the norms."""
+    turning = angles(b, heads.keys.size)
+    if is_backward:
+        b.modify(turning.split(*[turning.size // 2] * 2)[1], scale=-1.0)
+    b.ops += [ops.Rotate(each, None, turning, pairing) for each in (heads.queries, heads.keys)]
+    return head_norms(b, heads, module)
+
+
+def window_of_type(b: Builder) -> int | None:
+    """The config's window, in the layers whose type has one."""
+    is_sliding = b.config.layer_types[b.index] == "sliding_attention"
+    return b.config.sliding_window if is_sliding else None
+
+
 def cache_heads(
     b: Builder,
     heads: Heads,
@@ -89,11 +120,14 @@ def cache_heads(
     window: int | None = None,
     is_chunked: bool = False,
     pairing: Pairing | None = Pairing.HALVES,
-    norms: list[Norm | None] | None = None,
+    prepare: Callable[[Builder, Heads, Any], HeadNorms] = head_norms,
     scale: float | None = None,
     is_sparse: bool = False,
 ) -> Attention:
-    """Normalizes and turns queries and keys, and stores keys and values. No `pairing`: no RoPE."""
+    """Normalizes and turns queries and keys, and stores keys and values. No `pairing`: no RoPE.
+
+    `prepare` adds any ops that change the heads before that, and gives the norms.
+    """
     queries, keys, values, _ = heads
     value_size = None if values.size == keys.size else values.size
     spec = KV(keys.count, keys.size, min(window or 0, 2**31 - 1), value_size, is_sparse)
@@ -105,7 +139,7 @@ def cache_heads(
     described = Attention(
         store, queries.count, scale, soft_cap or 0, is_chunked, b.family.sees_whole_span
     )
-    query_norm, key_norm = norms or head_norms(b, heads, module)
+    query_norm, key_norm = prepare(b, heads, module)
     turning = (-1, Pairing.HALVES) if pairing is None else (rotary_table(b), pairing)
     b.ops.append(ops.WriteKV(queries, keys, values, query_norm, key_norm, *turning, described))
     return described

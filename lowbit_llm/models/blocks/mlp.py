@@ -24,13 +24,15 @@ def plain_mlp(b: Builder, x: Rows, up: Any, down: Any, function: Any) -> Pending
 
 
 def mlp(b: Builder, x: Rows, module: Any) -> Pending:
-    """For one whose projections have Llama's or Phi-3's names, with a gate or without."""
-    function = module.first("activation_fn") or module.act_fn
+    """For one whose projections have the usual names, with a gate or without."""
+    function = module.first("activation_fn", "act") or module.act_fn
     if merged := module.first("gate_up_proj"):
         return gated_mlp(b, x, [merged], module.down_proj, function)
     if gate := module.first("gate_proj"):
         return gated_mlp(b, x, [gate, module.up_proj], module.down_proj, function)
-    return plain_mlp(b, x, module.up_proj, module.down_proj, function)
+    up = module.first("fc1", "c_fc", "dense_h_to_4h") or module.up_proj
+    down = module.first("fc2", "c_proj", "dense_4h_to_h") or module.down_proj
+    return plain_mlp(b, x, up, down, function)
 
 
 def router_scores(b: Builder, x: Slice, router: Any) -> Slice:
@@ -100,7 +102,9 @@ def routing_of(module: Any, router: Any) -> dict[str, Any]:
         "epsilon": 0.0 if bias is None else 1e-20,
         "groups": setting("num_group", default=1),
         "chosen_groups": setting("topk_group", default=1),
-        "scale": setting("routed_scaling_factor", default=1.0),
+        "scale": setting(
+            "routed_scaling_factor", "route_scale", "router_scaling_factor", default=1.0
+        ),
     }
 
 
@@ -109,14 +113,15 @@ def mlp_or_moe(b: Builder, x: Rows, module: Any, **routing: Any) -> Pending:
     if not module.first("experts"):
         return mlp(b, x, module)
     source, router = b.rows(x), module.first("router") or module.gate
-    scores = router_scores(b, source, router)
-    if cap := router.first("router_logit_softcapping"):
+    scores = router_scores(b, source, router.first("wg", "gate") or router)
+    if (cap := router.first("router_logit_softcapping") or 0) > 0:
         capped = b.combine(None, scores, activation=Activation.TANH, gate_scale=1 / cap, scale=cap)
         capped.write(scores, False)
     routed = routed_experts(
         b, source, scores, module.experts, **routing_of(module, router) | routing
     )
-    if not (shared := module.first("shared_expert", "shared_experts", "shared_mlp")):
+    shared = module.first("shared_expert", "shared_experts", "shared_mlp")
+    if not shared or not (shared.down_proj.in_features or shared.down_proj.bias is not None):
         return routed
     output = mlp(b, source, shared)
     if gate := module.first("shared_expert_gate"):

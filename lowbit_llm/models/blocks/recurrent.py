@@ -71,16 +71,22 @@ def delta_net(b: Builder, x: Rows, module: Any) -> Pending:
     return b.project(output, module.out_proj)
 
 
-def mamba2(b: Builder, x: Rows, module: Any) -> Pending:
-    """A short convolution, the selective scan, and a gate before a norm of each group."""
+def selective_scan(b: Builder, projected: Slice, module: Any) -> tuple[Slice, Slice]:
+    """Mamba 2's short convolution and scan, of its projected input. Gives the output's gate too."""
     count, size, key_size = module.num_heads, module.head_dim, module.ssm_state_size
     widths = count * size, module.n_groups * key_size, module.n_groups * key_size
-    gate, inputs, steps = b.rows(b.project(x, module.in_proj)).split(widths[0], sum(widths), count)
+    gate, inputs, steps = projected.split(widths[0], sum(widths), count)
     parts = convolve(b, [inputs], module.conv1d, module.activation).split(*widths)
     values, keys, queries = map(Slice.heads, parts, (size, key_size, key_size))
     store = b.layout.add_recurrent(b.index, ScanState(count, key_size, size))
     output, decay = b.new_rows(widths[0]), (steps.heads(1), module.A_log, module.dt_bias)
     scan = queries, keys, values, *decay, store, output.heads(size), module.D
     b.ops.append(ops.Scan(*scan, *module.time_step_limit))
+    return output, gate
+
+
+def mamba2(b: Builder, x: Rows, module: Any) -> Pending:
+    """The selective scan, and a gate before a norm of each group."""
+    output, gate = selective_scan(b, b.rows(b.project(x, module.in_proj)), module)
     b.modify(output, gate, activation=Activation.SILU)
     return b.project(b.norm(output, module.norm), module.out_proj)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...kernels.structs import Pairing
-from ..blocks.layers import pre_norm_layer
+from ..blocks.layers import serial_layer
 from ..family import Family
 
-FAMILY = Family("GLM-4-9B, GLM-Edge", partial(pre_norm_layer, pairing=Pairing.ADJACENT))
+FAMILY = Family("GLM-4-9B, GLM-Edge", partial(serial_layer, pairing=Pairing.ADJACENT))

@@ -23,12 +23,15 @@ def _feed_forward(b: Builder, x: Rows, m: Any) -> Pending:
     return b.sum(*parts)
 
 
-def layer(b: Builder, m: Any) -> None:
-    x, pairing = (
-        b.norm(b.hidden, m.input_layernorm),
-        Pairing.HALVES if b.decoder.rotary_emb else None,
-    )
-    x = mamba2(b, x, m.mamba) if m.first("mamba") else attention(b, x, m.self_attn, pairing=pairing)
+def layer(b: Builder, m: Any, has_rope: bool = True) -> None:
+    x = b.norm(b.hidden, m.input_layernorm)
+    if m.first("mamba"):
+        x = mamba2(b, x, m.mamba)
+    else:
+        pairing = Pairing.HALVES if has_rope and b.decoder.rotary_emb else None
+        x = attention(
+            b, x, m.self_attn, pairing=pairing, window=m.self_attn.first("sliding_window")
+        )
     b.residual(x, m.residual_multiplier)
     x = _feed_forward(b, b.norm(b.hidden, m.post_attention_layernorm), m)
     b.residual(x, m.residual_multiplier)

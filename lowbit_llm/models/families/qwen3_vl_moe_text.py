@@ -1,6 +1,6 @@
 """The text model of Qwen3-VL's mixtures."""
 
-from ..blocks.layers import pre_norm_layer
+from ..blocks.layers import serial_layer
 from ..family import Family
 
-FAMILY = Family("Qwen3-VL-30B-A3B, Qwen3-VL-235B", pre_norm_layer)
+FAMILY = Family("Qwen3-VL-30B-A3B, Qwen3-VL-235B", serial_layer)

@@ -1,6 +1,6 @@
 """Qwen3-VL's text model: Qwen3 with three axes of positions."""
 
-from ..blocks.layers import pre_norm_layer
+from ..blocks.layers import serial_layer
 from ..family import Family
 
-FAMILY = Family("Qwen3-VL", pre_norm_layer)
+FAMILY = Family("Qwen3-VL", serial_layer)
