@@ -189,23 +189,6 @@ def test_an_unknown_back_end_is_named(monkeypatch):
         probe.find_backend(torch.device("cpu"), FORMATS["int4"])
 
 
-@pytest.mark.parametrize(
-    "own, files, expected",
-    [
-        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 2.5),
-        ("3:cpu:/x", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, torch.inf),
-    ],
-)
-def test_cpu_quotas(tmp_path, monkeypatch, own, files, expected):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(threads, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "own")
-    assert threads._quota() == expected
-
-
 def test_only_torchs_own_guess_is_capped(monkeypatch):
     monkeypatch.setattr(threads, "usable_cores", lambda: 1)
     monkeypatch.setattr(threads, "_IS_TORCHS_GUESS", True)

@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from ..private_names import is_profiling
 from .memory import with_huge_pages
+from .numa import pin_workers
 from .structs import SIGNATURES, Status
 from .threads import thread_count
 
@@ -105,12 +106,13 @@ def active_isa() -> str:
 def call(name: str, *arguments: Any) -> None:
     """Runs a kernel on torch's threads. Other Python threads run meanwhile."""
     isa = supported_isas().index(active_isa())
-    run = getattr(_library(), name)
+    run, threads = getattr(_library(), name), thread_count()
+    pin_workers(threads, partial(_library().lowbit_pin_workers, isa, threads))
     if is_profiling():
         with torch.profiler.record_function(name.replace("lowbit_", "lowbit_llm::")):
-            status = run(isa, thread_count(), *arguments)
+            status = run(isa, threads, *arguments)
     else:
-        status = run(isa, thread_count(), *arguments)
+        status = run(isa, threads, *arguments)
     if not status:
         return
     if status == Status.OUT_OF_MEMORY:

@@ -3,18 +3,25 @@
 import ctypes
 import mmap
 import os
+import platform
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
-_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+_LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _WORTH_RELEASING = 1 << 14
 _WINDOW = 1 << 25
 _POPULATE_READ, _COLLAPSE = 22, 25  # madvise, since Linux 5.14 and 6.1
+_MOVE_PAGES = {"x86_64": 279, "aarch64": 239}.get(platform.machine())  # a system call
+_OWN_PAGES_ONLY = 2
+
+_paged = weakref.WeakSet[torch.UntypedStorage]()
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
@@ -36,6 +43,29 @@ def advise_random_reads(tensor: torch.Tensor, is_random: bool) -> None:
     """For a view of a file. Random reads fetch only their own page, and nothing ahead of it."""
     if sys.platform == "linux":
         _advise(tensor, mmap.MADV_RANDOM if is_random else mmap.MADV_NORMAL)
+
+
+def mark_paged(tensor: torch.Tensor) -> None:
+    """For a view of a file that does not fit in memory. Kernels then read ahead what they need."""
+    _paged.add(tensor.untyped_storage())
+
+
+def is_paged(tensor: torch.Tensor) -> bool:
+    return bool(_paged) and tensor.untyped_storage() in _paged
+
+
+def move_to_node(tensor: torch.Tensor, node: int) -> None:
+    """Moves a contiguous tensor's pages to a NUMA node, except those that other processes map."""
+    if _LIBC is None or _MOVE_PAGES is None or tensor.nbytes < mmap.PAGESIZE:
+        return
+    _advise(tensor, _POPULATE_READ)
+    start = tensor.data_ptr()
+    pages = numpy.arange(start, start + tensor.nbytes, mmap.PAGESIZE, dtype=numpy.uint64)
+    nodes, results = numpy.full((2, len(pages)), node, dtype=numpy.int32)
+    addresses = (array.ctypes.data for array in (pages, nodes, results))
+    arguments = _MOVE_PAGES, 0, len(pages), *addresses, _OWN_PAGES_ONLY
+    if _LIBC.syscall(*map(ctypes.c_long, arguments)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def allocate_bytes(count: int) -> torch.Tensor:

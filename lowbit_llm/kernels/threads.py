@@ -1,6 +1,5 @@
 """How many threads the kernels use, and what must happen before any of them start."""
 
-import math
 import os
 from contextlib import suppress
 from functools import cache
@@ -9,7 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from .cgroups import cpu_quota
+
 _CPUS = Path("/sys/devices/system/cpu")
 
 _AT_IMPORT = torch.get_num_threads()
@@ -29,25 +29,9 @@ def _cores() -> int:
     return len(cpus)
 
 
-def _quota() -> float:
-    """In CPUs: the tightest of this process's control group and those above it."""
-    quotas = [math.inf]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        is_version_1 = "cpu" in controllers.split(",")
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents) if is_version_1 or not controllers else ():
-            with suppress(OSError, ValueError):  # no such group here, or "max"
-                files = (_CGROUP_ROOT / controllers / folder / name for name in names)
-                time, period = map(int, " ".join(file.read_text() for file in files).split())
-                quotas += [time / period] if time > 0 else []
-    return min(quotas)
-
-
 @cache
 def usable_cores() -> int:
-    return max(1, round(min(_cores(), _quota())))
+    return max(1, round(min(_cores(), cpu_quota())))
 
 
 def thread_count() -> int:

@@ -26,7 +26,7 @@ int main() {
   std::atomic<int> wrong{0};
   const auto call_repeatedly = [&] {
     for (int call = 0; call < 40; ++call) {
-      wrong += !counts_every_phase(1 + call * 3 % 7, 1 + call * 11 % 40);
+      wrong += !counts_every_phase(call % 5 ? 1 + call * 3 % 7 : 19, 1 + call * 11 % 50);
       // Long enough for the pool's threads to fall asleep.
       if (call % 8 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }

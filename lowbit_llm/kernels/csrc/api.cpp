@@ -5,6 +5,7 @@
 
 #include "cpu.h"
 #include "target.h"
+#include "team.h"
 
 namespace {
 
@@ -14,6 +15,7 @@ struct NamedTarget {
 };
 
 const CpuProbe kCpu = probe_cpu();
+thread_local OpCost* op_costs = nullptr;
 
 // A function, because other files add to it while they are being initialized.
 std::vector<NamedTarget>& built_targets() {
@@ -120,8 +122,18 @@ int lowbit_run_experts(int isa, int threads, const Experts* experts, const float
 }
 
 int lowbit_run(int isa, int threads, const Op* ops, int64_t count, const Step* step) {
-  return on_target(
-      isa, [&](const Target& target) { return target.run_program(threads, ops, count, *step); });
+  return on_target(isa, [&](const Target& target) {
+    return target.run_program(threads, ops, count, *step, op_costs);
+  });
+}
+
+int lowbit_profile(int, int, OpCost* costs) {
+  op_costs = costs;
+  return kOk;
+}
+
+int lowbit_pin_workers(int isa, int threads, const uint8_t* masks, int64_t mask_bytes) {
+  return on_target(isa, [&](const Target&) { pin_workers(threads, masks, mask_bytes); });
 }
 
 int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes) {

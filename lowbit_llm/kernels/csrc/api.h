@@ -25,6 +25,12 @@ enum Status : int32_t {
   kKeyOutliers = 8,     // a key's largest values leave the others next to no int8 steps
 };
 
+// What the ops of one kind have cost. Of ops that share a phase, the last is charged with it.
+struct OpCost {
+  int64_t calls, nanoseconds, barriers;
+  int64_t fewest_items;  // that the workers had to share in any phase
+};
+
 #if defined(_WIN32)
 #define LOWBIT_API extern "C" __declspec(dllexport)
 #else
@@ -68,6 +74,11 @@ LOWBIT_API int lowbit_attend(int isa, int threads, const Attention* attention,
 LOWBIT_API int lowbit_run_experts(int isa, int threads, const Experts* experts, const float* input,
                                   int64_t tokens, const float* routing, float* output);
 LOWBIT_API int lowbit_run(int isa, int threads, const Op* ops, int64_t count, const Step* step);
+// Until it is called with null, this thread's lowbit_run adds to costs [OpKind].
+LOWBIT_API int lowbit_profile(int isa, int threads, OpCost* costs);
+// From now on, each worker of this thread's calls stays on the CPUs whose bits are set in its row
+// of masks [threads][mask_bytes].
+LOWBIT_API int lowbit_pin_workers(int isa, int threads, const uint8_t* masks, int64_t mask_bytes);
 
 // The machine's limits, for benchmarks: reads `bytes` once with prefetch; runs `steps` steps of
 // register-only int8 multiplies on each thread and reports how many multiply-adds that made.

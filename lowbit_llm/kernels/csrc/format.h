@@ -42,4 +42,5 @@ struct Matrix {
   uint8_t* panels;             // [panel][group][block]
   const float* bias;           // [rows], or null
   Adapter adapter;             // only lowbit_run applies it
+  int32_t is_paged;            // it is a view of a file that does not fit in memory
 };

@@ -12,7 +12,7 @@ struct Target {
   int (*append)(int, const Attention&, const Sequence*, int64_t, const float*, const float*);
   void (*attend)(int, const Attention&, const Sequence*, int64_t, const float*, float*);
   void (*run_experts)(int, const Experts&, const float*, int64_t, const float*, float*);
-  int (*run_program)(int, const Op*, int64_t, const Step&);
+  int (*run_program)(int, const Op*, int64_t, const Step&, OpCost*);
   void (*read_memory)(int, const uint8_t*, int64_t);
   int64_t (*multiply_peak)(int, int64_t);
 };

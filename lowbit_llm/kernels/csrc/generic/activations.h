@@ -151,22 +151,6 @@ LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token,
       [&](int64_t index) -> InputGroup& { return first_group[(begin + index) * stride]; });
 }
 
-template <class Read>
-void round_input(Worker& worker, const Matrix& matrix, const RoundedInput& rounded, Read&& read,
-                 void* spare) {
-  // Whole tiles per item keep workers off each other's cache lines; few tokens split by group.
-  const int64_t tiles = divide_up(rounded.tokens, kTileTokens);
-  const int64_t parts = divide_up(worker.count, tiles), groups = rounded.groups_per_token;
-  worker.share(tiles * parts, [&](int64_t item) {
-    const int64_t first = item / parts * kTileTokens, part = item % parts;
-    const int tokens = rounded.tile_tokens(first);
-    for (int token = 0; token < tokens; ++token) {
-      round_token(matrix, read, first + token, groups * part / parts, groups * (part + 1) / parts,
-                  rounded.tile(first) + token, tokens, spare);
-    }
-  });
-}
-
 // A `read` for round_input over plain rows.
 struct ReadRows {
   const float* rows;

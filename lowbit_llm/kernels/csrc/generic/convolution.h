@@ -43,20 +43,23 @@ inline void convolve_channels(const Conv& conv, const Sequence& sequence, int64_
 // The sources' heads, one after the other, are the channels.
 inline void convolve(Worker& worker, const Conv& conv, const Batch& batch, const Heads* sources,
                      const Heads& output) {
-  int64_t heads = 0;
-  for (int i = 0; i < conv.sources_count; ++i) heads += sources[i].count;
-  worker.share(batch.count * heads, [&](int64_t item) {
-    const int64_t first = batch.first_token(item / heads);
-    const Sequence& sequence = batch.sequences[item / heads];
+  constexpr int64_t kBlockChannels = 16, kItemsPerWorker = 4;
+  const int64_t blocks = divide_up(output.size, kBlockChannels);
+  const int64_t parts = std::min(blocks, divide_up(kItemsPerWorker * worker.count, batch.count));
+  worker.share(batch.count * parts, [&](int64_t item) {
+    const int64_t first = batch.first_token(item / parts);
+    const Sequence& sequence = batch.sequences[item / parts];
+    const Range own = part_of(blocks, item % parts, parts);
+    const int end = std::min<int64_t>(output.size, own.end * kBlockChannels);
     const Heads* source = sources;
-    int64_t head = item % heads, channel = 0;
-    for (; head >= source->count; head -= source->count, ++source)
-      channel += source->count * source->size;
-    channel += head * source->size;
-    for (int at = 0; sequence.tokens && at < source->size; at += kLanes) {
-      convolve_channels(conv, sequence, channel + at, std::min(kLanes, source->size - at),
-                        source->at(first, head) + at, source->token_stride,
-                        output.row(first) + channel + at, output.token_stride);
+    for (int channel = own.begin * kBlockChannels, start = 0; sequence.tokens && channel < end;) {
+      for (; channel - start >= source->count * source->size; ++source)
+        start += source->count * source->size;
+      const int head = (channel - start) / source->size, at = (channel - start) % source->size;
+      const int lanes = std::min({kLanes, source->size - at, end - channel});
+      convolve_channels(conv, sequence, channel, lanes, source->at(first, head) + at,
+                        source->token_stride, output.row(first) + channel, output.token_stride);
+      channel += lanes;
     }
   });
 }

@@ -18,6 +18,42 @@ inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
   LOWBIT_PACKED_TILES_OF::multiply_packed_parts(run);
 }
 
+// Rounds these groups of these tokens.
+template <class Read>
+void round_tokens(const Matrix& matrix, const RoundedInput& rounded, const Read& read, Range tokens,
+                  Range groups, void* spare) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const int64_t first = token / kTileTokens * kTileTokens;
+    round_token(matrix, read, token, groups.begin, groups.end, rounded.tile(first) + token - first,
+                rounded.tile_tokens(first), spare);
+  }
+}
+
+template <class Read>
+void round_alone(const Matrix& matrix, const RoundedInput& rounded, const Read& read, void* spare) {
+  round_tokens(matrix, rounded, read, {0, rounded.tokens}, {0, rounded.groups_per_token}, spare);
+}
+
+template <class Read>
+void round_input(Worker& worker, const Matrix& matrix, const RoundedInput& rounded,
+                 const Read& read, void* spare) {
+  // Whole tiles per item keep workers off each other's cache lines; few tokens split by group.
+  const int64_t tiles = divide_up(rounded.tokens, kTileTokens), groups = rounded.groups_per_token;
+  const int64_t parts = std::min(groups, worker.parts_for(tiles));
+  worker.share(tiles * parts, [&](int64_t item) {
+    const int64_t first = item / parts * kTileTokens;
+    round_tokens(matrix, rounded, read, {first, first + rounded.tile_tokens(first)},
+                 part_of(groups, item % parts, parts), spare);
+  });
+}
+
+// Room for an input that one worker rounds for itself, which saves a barrier.
+struct OwnInput {
+  static constexpr int64_t kGroups = 2 * kMostRepeatedFloats / kGroupSize;
+  // A matrix unit reads whole tiles of tokens, past the last one.
+  alignas(64) InputGroup groups[kGroups + kTileTokens];
+};
+
 // Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(begin, end).
 template <class Body>
 void share_tiles(Worker& worker, int64_t tiles, int64_t groups_times_tokens, Body&& body) {
@@ -45,37 +81,67 @@ struct MultiplyBuffers {
 // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
 constexpr int64_t spread_stride(int64_t floats) { return round_up(floats, 32) + 16; }
 
+// Tiles [begin, end) of matrices whose outputs lie side by side.
+inline void multiply_tiles_of_all(const Matrix* matrix, int64_t begin, int64_t end,
+                                  const RoundedInput& input, Destination destination,
+                                  uint8_t* unpack_buffer) {
+  for (; end > 0; destination.values += matrix->rows, ++matrix) {
+    const int64_t own = divide_up(matrix->rows, kTileRows);
+    if (begin < own)
+      multiply_tiles(*matrix, std::max<int64_t>(begin, 0), std::min(end, own), input, destination,
+                     unpack_buffer);
+    begin -= own;
+    end -= own;
+  }
+}
+
 // Multiplies matrices that share a rounded input, and lays their outputs side by side.
 inline void multiply(Worker& worker, const Matrix* matrices, int count, const RoundedInput& input,
                      Destination destination, const MultiplyBuffers& buffers) {
+  // If the tiles are few, a prompt is cut too. Each part unpacks the weights again.
+  constexpr int64_t kLeastTokens = 48;
   int64_t tiles = 0;
   for (int i = 0; i < count; ++i) tiles += divide_up(matrices[i].rows, kTileRows);
-  share_tiles(
-      worker, tiles, input.groups_per_token * input.tokens, [&](int64_t begin, int64_t end) {
-        Destination part = destination;
-        for (const Matrix* matrix = matrices; end > 0; part.values += matrix->rows, ++matrix) {
-          const int64_t own = divide_up(matrix->rows, kTileRows);
-          if (begin < own)
-            multiply_tiles(*matrix, std::max<int64_t>(begin, 0), std::min(end, own), input, part,
-                           buffers.own(worker));
-          begin -= own;
-          end -= own;
-        }
-      });
+  const int64_t parts = std::min(worker.parts_for(tiles), input.tokens / kLeastTokens);
+  if (parts <= 1) {
+    return share_tiles(
+        worker, tiles, input.groups_per_token * input.tokens, [&](int64_t begin, int64_t end) {
+          multiply_tiles_of_all(matrices, begin, end, input, destination, buffers.own(worker));
+        });
+  }
+  worker.share(tiles * parts, [&](int64_t item) {
+    const Range part = part_of(divide_up(input.tokens, kTileTokens), item % parts, parts);
+    const int64_t first = part.begin * kTileTokens;
+    const int64_t tokens = std::min(input.tokens, part.end * kTileTokens) - first;
+    multiply_tiles_of_all(matrices, item / parts, item / parts + 1,
+                          {input.tile(first), tokens, input.groups_per_token},
+                          {destination.values + first * destination.stride, destination.stride,
+                           destination.accumulate},
+                          buffers.own(worker));
+  });
 }
 
 // Rounds what `read` supplies and multiplies it by each matrix, rounding anew only where needed.
+// `in_place`: the destination may overlap what is read.
 template <class Read>
 void round_and_multiply(Worker& worker, const Matrix* matrices, int count, int64_t tokens,
-                        Read&& read, Destination destination, const MultiplyBuffers& buffers) {
-  const RoundedInput input{buffers.rounded, tokens, group_count(matrices[0])};
+                        const Read& read, Destination destination, const MultiplyBuffers& buffers,
+                        bool in_place = false) {
+  const int64_t groups = group_count(matrices[0]);
+  const bool repeats = !in_place && worker.is_cheaper_than_barrier(tokens * groups * kGroupSize);
+  OwnInput own;
+  const RoundedInput input{repeats ? own.groups : buffers.rounded, tokens, groups};
   for (int first = 0, end; first < count; first = end) {
     int64_t rows = matrices[first].rows;
     for (end = first + 1; end < count && rounds_input_alike(matrices[first], matrices[end]);
          ++end) {
       rows += matrices[end].rows;
     }
-    round_input(worker, matrices[first], input, read, buffers.own(worker));
+    if (repeats) {
+      round_alone(matrices[first], input, read, buffers.own(worker));
+    } else {
+      round_input(worker, matrices[first], input, read, buffers.own(worker));
+    }
     multiply(worker, matrices + first, end - first, input, destination, buffers);
     destination.values += rows;
   }

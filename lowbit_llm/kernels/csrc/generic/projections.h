@@ -17,7 +17,8 @@ class ProjectionRun {
   void project(Worker& worker, const Project& op, const Heads& source, const Heads& output,
                int64_t tokens) const {
     project_adapted(worker, op.weights, op.weights_count, tokens,
-                    normalized(worker, op.norm, source, tokens), output.destination(op.accumulate));
+                    normalized(worker, op.norm, source, tokens), output.destination(op.accumulate),
+                    op.source.buffer == op.destination.buffer);
   }
 
   void gated_mlp(Worker& worker, const GatedMlp& op, const Heads& source, const Heads& output,
@@ -57,8 +58,8 @@ class ProjectionRun {
 
   template <class Read>
   void project_adapted(Worker& worker, const Matrix* matrices, int count, int64_t tokens,
-                       const Read& read, Destination destination) const {
-    round_and_multiply(worker, matrices, count, tokens, read, destination, buffers_);
+                       const Read& read, Destination destination, bool in_place = false) const {
+    round_and_multiply(worker, matrices, count, tokens, read, destination, buffers_, in_place);
     adapters_.add(worker, matrices, count, tokens, read, destination);
   }
 
@@ -70,7 +71,7 @@ class ProjectionRun {
   float* const normalized_;  // [tokens][normalized_stride_], or kFewTokens rows for each worker
 };
 
-// A worker takes one head at a time, for all tokens.
+// A worker takes one head at a time or, if heads are few, some of its tokens or of its rows.
 class HeadProjectionRun {
  public:
   HeadProjectionRun(Scratch& scratch, int threads, int64_t tokens, int64_t most_columns)
@@ -80,20 +81,25 @@ class HeadProjectionRun {
 
   void run(Worker& worker, const ProjectHeads& op, const Heads& source, const Heads& output,
            int64_t tokens) const {
-    const RoundedInput input{buffers_.rounded + worker.index * own_tokens_ * groups_, tokens,
-                             group_count(op.weight)};
-    worker.share(source.count, [&](int64_t head) {
+    const int64_t tiles = divide_up(output.size, kTileRows);
+    const int64_t wanted =
+        op.source.buffer == op.destination.buffer ? 1 : worker.parts_for(source.count);
+    const int64_t token_parts = std::clamp<int64_t>(tokens / kDirectTokens, 1, wanted);
+    const int64_t row_parts = std::min(tiles, wanted / token_parts),
+                  parts = token_parts * row_parts;
+    worker.share(source.count * parts, [&](int64_t item) {
+      const int64_t head = item / parts, part = item % parts;
+      const Range own = part_of(tokens, part / row_parts, token_parts);
+      const Range rows = part_of(tiles, part % row_parts, row_parts);
+      const RoundedInput input{buffers_.rounded + worker.index * own_tokens_ * groups_, own.size(),
+                               group_count(op.weight)};
       Matrix matrix = rows_from(op.weight, head * op.head_stride);
       matrix.rows = output.size;
-      const ReadRows read{source.at(0, head), source.token_stride};
-      for (int64_t token = 0; token < tokens; ++token) {
-        const int64_t first = token / kTileTokens * kTileTokens;
-        round_token(matrix, read, token, 0, input.groups_per_token,
-                    input.tile(first) + token - first, input.tile_tokens(first),
-                    buffers_.own(worker));
-      }
-      multiply_tiles(matrix, 0, divide_up(matrix.rows, kTileRows), input,
-                     {output.at(0, head), output.token_stride, false}, buffers_.own(worker));
+      round_alone(matrix, input, ReadRows{source.at(own.begin, head), source.token_stride},
+                  buffers_.own(worker));
+      multiply_tiles(matrix, rows.begin, rows.end, input,
+                     {output.at(own.begin, head), output.token_stride, false},
+                     buffers_.own(worker));
     });
   }
 

@@ -27,14 +27,20 @@ class RecurrenceRun {
            const Heads& output) const {
     const int64_t heads = inputs.values.count;
     float* const prepared = prepared_ + worker.index * own_floats_;
-    worker.share(batch.count * heads, [&](int64_t item) {
-      const int64_t first = batch.first_token(item / heads), head = item % heads;
-      const Sequence& sequence = batch.sequences[item / heads];
+    // Each part of a head prepares the tokens again.
+    const int64_t blocks = inputs.values.size / kStateColumns;
+    const int64_t parts = std::min(blocks, worker.parts_for(batch.count * heads));
+    worker.share(batch.count * heads * parts, [&](int64_t item) {
+      const int64_t index = item / parts / heads, head = item / parts % heads;
+      const int64_t first = batch.first_token(index);
+      const Sequence& sequence = batch.sequences[index];
       for (int64_t token = 0; token < sequence.tokens; ++token)
         prepare(rule, inputs, first + token, head,
                 prepared + token * prepared_floats(rule.keys.size));
-      for (int column = 0; sequence.tokens && column < inputs.values.size; column += kStateColumns)
-        run_columns(rule, sequence, head, column, prepared, inputs.values, output, first);
+      const Range own = part_of(blocks, item % parts, parts);
+      for (int64_t block = own.begin; sequence.tokens && block < own.end; ++block)
+        run_columns(rule, sequence, head, block * kStateColumns, prepared, inputs.values, output,
+                    first);
     });
   }
 
@@ -167,7 +173,7 @@ class RecurrenceRun {
       float* entry = recurrence.new_log + (index - firm) * recurrence.log_width + log_at;
       if (column == 0) std::copy_n(token, size, entry);
       std::memcpy(entry + size + column, update.correction, sizeof update.correction);
-      entry[size + width] = update.decay;
+      if (column == 0) entry[size + width] = update.decay;
     }
     if (firm == sequence.tokens) apply_update(recurrence.new_state + state_at);
   }

@@ -19,22 +19,36 @@ inline void keep_best_groups(const Route& op, float* keys, int count, float* gro
   }
 }
 
-// Overwrites `scores`. `spare` has room for twice as many floats.
-inline void route(const Route& op, float* scores, float* routing, float* spare) {
-  const int count = op.scores.size, chosen = op.routing.size / 2;
-  const float largest = *std::max_element(scores, scores + count);
+// The first of the largest keys, which are no NaNs and are padded to a whole vector.
+inline int64_t find_best(const float* keys, int count) {
+  Floats largest = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) largest = greater(largest, load<Floats>(keys + i));
+  return std::find(keys, keys + count, largest_lane(largest)) - keys;
+}
+
+constexpr int64_t routing_spare_floats(int64_t experts) { return 3 * round_up(experts, 16); }
+
+inline void route(const Route& op, const float* logits, float* routing, float* spare) {
+  const int count = op.scores.size, chosen = op.routing.size / 2, padded = round_up(count, 16);
+  float *const scores = spare, *const keys = scores + padded;
+  const float largest = op.is_sigmoid ? 0 : *std::max_element(logits, logits + count);
   for (int i = 0; i < count; i += kLanes) {
-    const Floats score = load_first(scores + i, count - i);
-    store_first(scores + i, op.is_sigmoid ? sigmoid(score) : exponential(score - largest),
-                count - i);
+    const Floats logit = load_first(logits + i, count - i);
+    store(scores + i, op.is_sigmoid ? sigmoid(logit) : exponential(logit - largest));
   }
-  float total = op.is_sigmoid, chosen_total = 0, *const keys = spare;
+  float total = op.is_sigmoid, chosen_total = 0;
   for (int i = 0; !op.is_sigmoid && i < count; ++i) total += scores[i];
-  for (int i = 0; i < count; ++i) keys[i] = op.bias ? scores[i] / total + op.bias[i] : scores[i];
-  if (op.chosen_groups < op.groups) keep_best_groups(op, keys, count, spare + count);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats key = load<Floats>(scores + i);
+    if (op.bias) key = key / total + load_first(op.bias + i, count - i);
+    // A NaN wins, so that it shows in the output.
+    store(keys + i, lesser(key, splat(kInfinity)));
+  }
+  std::fill(keys + count, keys + padded, -kInfinity);
+  if (op.chosen_groups < op.groups) keep_best_groups(op, keys, count, keys + padded);
 
   for (int rank = 0; rank < chosen; ++rank) {
-    const int64_t best = std::max_element(keys, keys + count) - keys;
+    const int64_t best = find_best(keys, count);
     keys[best] = -kInfinity;
     routing[chosen + rank] = static_cast<float>(best);
     chosen_total += routing[rank] = scores[best];

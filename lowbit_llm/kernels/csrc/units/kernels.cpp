@@ -1,5 +1,10 @@
 // Every kernel but the tiles of the multiplies and of attention.
+#include <chrono>
+
+#include "../read_ahead.h"
+#include "../scratch.h"
 #include "../target.h"
+#include "../team.h"
 #include "unit.h"
 
 namespace {

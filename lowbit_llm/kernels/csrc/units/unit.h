@@ -29,8 +29,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "../scratch.h"
-#include "../team.h"
 #include "../tiles.h"
 
 // With 512-bit vectors AMD has four pipes, of which two multiply, and Intel has two. They also
