@@ -14,7 +14,7 @@ import torch
 
 from ..kernels import structs
 from ..kernels.library import float_pointer, has_own_memory
-from ..kernels.memory import allocate_bytes
+from ..kernels.memory import allocate_bytes, is_paged
 from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
 from .table import STORED_FORMATS, Format
 
@@ -198,6 +198,7 @@ class PackedWeight:
             None if self.input_order is None else self.input_order.data_ptr(),
             start + self._panels_at,
             None if bias is None else float_pointer(bias, self.rows),
+            is_paged=is_paged(self.data),
         )
 
     @cached_property

@@ -7,6 +7,7 @@ from typing import Any
 from ..kernels import structs
 from ..kernels.library import float_pointer
 from ..kernels.lora import describe_lora
+from ..kernels.numa import place_rows
 from . import definitions as ops
 from .operands import Linear
 
@@ -24,6 +25,17 @@ def _check_order(segment: Sequence[ops.Op]) -> None:
             and (before.routing, before.scores.size) == (op.routing, op.experts.count)
         ):
             raise ValueError("its router does not choose among its experts")
+
+
+def _multiplied_together(op: ops.Op) -> list[tuple[Linear, ...]]:
+    """The weights of each multiply whose rows the threads share."""
+    if isinstance(op, ops.GatedMlp):
+        return [op.gate_up, (op.down,)]
+    if isinstance(op, ops.RoutedExperts):
+        return [(op.experts.gate_up,), (op.experts.down,)]
+    if isinstance(op, ops.ProjectHeads):
+        return [(op.weight,)]
+    return [op.weights] if isinstance(op, ops.Project) else []
 
 
 class Segment:
@@ -54,6 +66,8 @@ class Segment:
         name = type(op).__name__
         arguments = self._lower(getattr(structs, name), op)
         self._kept_alive.append(arguments)
+        for weights in _multiplied_together(op):
+            place_rows([each.weight.panels for each in weights if each.weight is not None])
         return structs.Op(_KINDS[name.upper()], ctypes.addressof(arguments))
 
     def _lower(self, kind: Any, value: Any) -> Any:
