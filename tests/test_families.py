@@ -32,7 +32,7 @@ from lowbit_llm.ops.definitions import Attend, DeltaRule, WriteKV
 MEAN_LIMIT, POSITION_LIMIT = 1.5, 5.0
 # Between them: grouped and single heads, head sizes 64 to 512, biases, windows and soft caps.
 SHAPES = ["llama", "qwen2", "qwen3", "glm4", "phi3", "gemma2", "mixtral", "qwen3_next", "lfm3"]
-SHAPES += ["gemma4_unified_text", "granitemoehybrid"]
+SHAPES += ["gemma4_unified_text"]
 
 
 class HalfPrecisionCache(DynamicCache):

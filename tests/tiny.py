@@ -92,6 +92,9 @@ def float_model(model_type="llama", seed=0, **overrides):
         for name, parameter in model.named_parameters():
             if name.endswith(".A_log"):  # from a memory of 100 tokens to one of 1
                 parameter.copy_(torch.linspace(-5, -0.5, len(parameter)))
+            # Gemma 4 leaves it to this norm to scale the scores.
+            if name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
+                parameter *= 1.5 / len(parameter) ** 0.5
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
                 buffer.add_(torch.randn_like(buffer), alpha=0.1)

@@ -69,6 +69,8 @@ class Family:
     layer_gives_pair: bool = False  # a layer's forward returns its output and one more thing
     output_class: str | None = None  # of the decoder, if its modeling file defines one
 
+    model_type: str = ""  # the name of its file, which `find_family` fills in
+
     def look_up(self, decoder: Any, ids: torch.Tensor | None) -> torch.Tensor:
         rows: torch.Tensor = decoder.get_submodule(self.embedding)(ids)
         return rows * getattr(decoder, self.lookup_scale) if self.lookup_scale else rows
