@@ -110,3 +110,17 @@ def test_a_checkpoint_without_the_layer_is_saved_and_does_not_draft(tmp_path):
     for each in (model, AutoModelForCausalLM.load_low_bit(tmp_path / "saved")):
         with pytest.raises(ValueError, match="use_mtp needs"):
             mtp_layer_of(each)
+
+
+def test_a_layer_that_cannot_be_read_does_not_stop_the_save(tmp_path, tokenizer):
+    save_with_mtp("qwen3_5_text", tmp_path, tokenizer)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["mtp.layers.0.mlp.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, **OPTIONS)
+    with pytest.raises(ValueError, match="prediction layer .* is damaged.*up_proj"):
+        model.generate(IDS, use_mtp=True, max_new_tokens=2)
+    with pytest.warns(UserWarning, match="saved without its multi-token-prediction layer"):
+        model.save_low_bit(tmp_path / "saved")
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path / "saved")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)

@@ -147,16 +147,28 @@ def _block_state(config: Any, tensors: Tensors) -> tuple[Tensors, str]:
 def _convert(config: Any, origin: Origin) -> MtpLayer | None:
     if (tensors := read_mtp_tensors(config, origin)) is None:
         return None
+    try:
+        block = _convert_block(config, tensors)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # an unknown kind of layer can fail anywhere in transformers
+        raise ValueError(
+            f"The multi-token-prediction layer of {origin.name} is damaged, or is of a kind that "
+            f"is not supported ({error})"
+        ) from error
+    return _assemble(block, tensors, origin.name)
+
+
+def _convert_block(config: Any, tensors: Tensors) -> Any:
     config = _block_config(config, has_experts=any(".experts." in name for name in tensors))
     state, embedding = _block_state(config, tensors)
     in_float = [gate for gate in _GATES if any(gate in name for name in state)]
     # No format here is a rotated one, which would call for calibration.
     formats = LowBitConfig("nf4", in_float, {embedding: "nf4"})
     with requesting(Request(Origin(""), tensors=state)):
-        block = MODEL_MAPPING[type(config)].from_pretrained(
+        return MODEL_MAPPING[type(config)].from_pretrained(
             None, config=config, state_dict=state, quantization_config=formats
         )
-    return _assemble(block, tensors, origin.name)
 
 
 def _open_saved(config: Any, origin: Origin) -> MtpLayer:
@@ -190,16 +202,22 @@ def mtp_layer_of(model: LanguageModel) -> MtpLayer:
     return mtp_layer
 
 
+def _warn_not_saved(reason: str) -> None:
+    message = f"The model is saved without its multi-token-prediction layer: {reason}"
+    warnings.warn(message, stacklevel=3)
+
+
 def save_mtp_layer(model: LanguageModel, folder: Path) -> None:
     if has_loaded_adapter(model):
         return
-    if (mtp_layer := find_mtp_layer(model)) is not None:
+    try:
+        mtp_layer = find_mtp_layer(model)
+    except ValueError as reason:
+        _warn_not_saved(str(reason))
+        return
+    if mtp_layer is not None:
         mtp_layer.block.save_pretrained(folder / MTP_FOLDER)
         joint = zip(JOINT, (*mtp_layer.norms, mtp_layer.projection.data), strict=True)
         save_file(dict(joint), folder / _JOINT_FILE)
     elif declares_mtp(model.config.get_text_config()) and origin_of(model).is_lost:
-        warnings.warn(
-            "The model is saved without its multi-token-prediction layer: "
-            f"{origin_of(model).name} has been moved or replaced since it was loaded.",
-            stacklevel=2,
-        )
+        _warn_not_saved(f"{origin_of(model).name} has been moved or replaced since it was loaded.")

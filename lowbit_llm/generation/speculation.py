@@ -82,7 +82,7 @@ class Speculation:
             drafter = MtpDrafter(model, cache)
         elif self.assistant_model is not None and is_assistant(self.assistant_model):
             batch = batch_of(cache) if is_fused else None
-            drafter = AssistantDrafter(model, self.assistant_model, batch and batch.layout)
+            drafter = AssistantDrafter(model, self.assistant_model, batch.layout if batch else None)
         elif self.assistant_model is not None:
             vocabulary = model.config.get_text_config(decoder=True).vocab_size
             drafter = DraftModel(self.assistant_model, vocabulary)
