@@ -72,11 +72,19 @@ def assert_guessed_as_from_scratch(model, guesses):
             assert key not in before or torch.equal(guesses[key], before[key])
 
 
+def plain_join(config, joint, embedded, hidden):
+    *norms, projection = joint
+    size = config.hidden_size
+    epsilon = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
+    streams = F.rms_norm(hidden.unflatten(1, (-1, size)), [size], eps=epsilon)
+    streams = streams * norms[1].view(-1, size)
+    embedded = F.rms_norm(embedded, [size], norms[0], epsilon)[:, None].expand_as(streams)
+    return (torch.cat((embedded, streams), -1) @ projection.T).flatten(1)
+
+
 def stock_guess(model, block, joint, text, depth):
     """From the whole text at once, by the stock decoder and plain arithmetic."""
-    *norms, projection = joint
-    size, mixer = len(norms[0]), getattr(block, "hyper_connection_mixer", None)
-    epsilon = getattr(block.config, "rms_norm_eps", None) or block.config.layer_norm_epsilon
+    size, mixer = block.config.hidden_size, getattr(block, "hyper_connection_mixer", None)
 
     def run(decoder, rows=None, **inputs):
         """Hooks put all residual streams in, and take them out."""
@@ -93,10 +101,7 @@ def stock_guess(model, block, joint, text, depth):
     tokens, hidden = list(text[1:]), run(model.model, input_ids=torch.tensor([text[:-1]]))
     for _ in range(depth + 1):
         embedded = model.get_input_embeddings()(torch.tensor(tokens))
-        streams = F.rms_norm(hidden.unflatten(1, (-1, size)), [size], eps=epsilon)
-        streams = streams * norms[1].view(-1, size)
-        embedded = F.rms_norm(embedded, [size], norms[0], epsilon)[:, None].expand_as(streams)
-        output = run(block, (torch.cat((embedded, streams), -1) @ projection.T).flatten(1))[-1:]
+        output = run(block, plain_join(block.config, joint, embedded, hidden))[-1:]
         hidden = torch.cat((hidden, output))
         tokens.append(int(model.lm_head(output if mixer is None else mixer(output)).argmax()))
     return output[0]
@@ -116,6 +121,10 @@ def test_each_kind_of_layer_is_fused_right_and_saved(family, tmp_path, guesses):
         if "embed" not in name:
             assert (weights[name] - weight).norm() <= 0.11 * weight.norm(), name
             weight.copy_(weights[name])
+    # In a text, the residual streams are too much alike to show a mix-up.
+    inputs = torch.randn(5, len(joint[0])), torch.randn(5, len(joint[1]))
+    joined = mtp_layer_of(model).join(*inputs)
+    assert relative_error(joined, plain_join(block.config, joint, *inputs)) < 0.03
 
     model.save_low_bit(tmp_path / "saved")
     loaded, ids = AutoModelForCausalLM.load_low_bit(tmp_path / "saved"), random_ids(1, 30)
