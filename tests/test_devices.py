@@ -74,7 +74,7 @@ def test_a_model_on_a_back_end(monkeypatch, backend, family):
     device = choose(monkeypatch, backend)
     model = copy.deepcopy(model).to(device)
     assert relative_error(model(IDS[:, :5].to(device)).logits.cpu(), expected) < 0.03
-    assert not any(layer.fused for layer in lowbit_llm.explain(model).layers)
+    assert all(layer.fused == (backend != "ipex") for layer in lowbit_llm.explain(model).layers)
 
 
 @pytest.mark.slow(30)
@@ -125,7 +125,7 @@ def test_to_another_device_and_back_loses_nothing(saved, other_device, monkeypat
     model.to(other_device)
     assert model.get_memory_footprint() == size
     assert relative_error(model(IDS.to(other_device)).logits.cpu(), expected) < 0.03
-    assert "it is on lazy" in lowbit_llm.explain(model).layers[0].reason
+    assert "on the cpu back end" in lowbit_llm.explain(model).layers[0].reason
     assert torch.equal(model.cpu()(IDS).logits, expected)
     with pytest.raises(RuntimeError, match="On lazy:0"):
         load(saved, device_map=other_device, optimize_model="require")

@@ -11,8 +11,9 @@ from lowbit_llm.kernels import structs
 from lowbit_llm.models.text_model import fused_text_model
 from lowbit_llm.ops import definitions as ops
 from lowbit_llm.ops.lowering import Segment
-from lowbit_llm.ops.native import NativeProgram, RotaryTables, Span
+from lowbit_llm.ops.native import NativeProgram
 from lowbit_llm.ops.operands import Slice
+from lowbit_llm.ops.program import RotaryTables, Span
 from lowbit_llm.ops.twins import TwinStep, run_twin
 from lowbit_llm.state.layout import Layout
 from lowbit_llm.state.program_state import Advance, ProgramState

@@ -165,8 +165,8 @@ def mean_kl(expected, actual):
 def plant_in_ops(monkeypatch, kind, change):
     """From now on, layers are fused with `change(op)` in place of each op of this kind."""
 
-    def faulty(layer_ops, honest=plan.Segment):
-        return honest([change(op) if isinstance(op, kind) else op for op in layer_ops])
+    def faulty(layer_ops, site, honest=plan.Segment):
+        return honest([change(op) if isinstance(op, kind) else op for op in layer_ops], site)
 
     monkeypatch.setattr(plan, "Segment", faulty)
 

@@ -28,6 +28,7 @@ class Backend:
     """Tensors are on the weight's device, and results are float32."""
 
     name: str
+    runs_ops = True  # an executor can run whole layers with it
 
     def linear(self, weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
         """inputs [tokens, columns] to [tokens, rows]."""
@@ -85,7 +86,7 @@ def _on_cpu(weight: PackedWeight) -> PackedWeight:
 class ThroughCpu(Backend):
     """The last resort: the CPU computes, on a copy of the weight."""
 
-    name = "cpu"
+    name, runs_ops = "cpu", False
 
     def linear(self, weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
         return kernels.linear(_on_cpu(weight).struct, inputs.cpu()).to(inputs.device)

@@ -43,7 +43,7 @@ def _repacked(weight: PackedWeight) -> tuple[Any, torch.Tensor | None]:
 
 
 class Ipex(Native):
-    name = "ipex"
+    name, runs_ops = "ipex", False
 
     def linear(self, weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
         layer, minimums = _repacked(weight)

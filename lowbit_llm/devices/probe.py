@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from ..formats import Format, PackedWeight
+from ..formats import FORMATS, Format, PackedWeight
 from ..formats.panels import random_weight
 from .backend import Backend, Native
 
@@ -20,7 +20,6 @@ _CLASSES = {
     "torch": ("torch_ops", "TorchOps"),
     "cpu": ("backend", "ThroughCpu"),
 }
-_PREFERRED = {"cpu": "native", "cuda": "triton"}
 # The CPU rounds its inputs to int8, and a back end may not.
 _TOLERANCE = 0.03
 
@@ -80,9 +79,21 @@ def _find(device: torch.device, format: Format, wanted: str) -> Finding:
     raise RuntimeError(f"{device} cannot hold low-bit weights: {'; '.join(failures)}.")
 
 
+@cache
+def _preferred(device: torch.device) -> str:
+    """Triton, wherever it has a driver. On "cuda", its absence is worth a warning."""
+    if device.type in ("cpu", "cuda"):
+        return "native" if device.type == "cpu" else "triton"
+    try:
+        driver = importlib.import_module("triton.runtime").driver.active
+        return "triton" if driver.get_active_torch_device().type == device.type else "torch"
+    except Exception:  # it is not installed, or none of its drivers finds a device
+        return "torch"
+
+
 def find_backend(device: torch.device, format: Format) -> Finding:
     """LOWBIT_BACKEND names the one to try first."""
-    wanted = os.environ.get("LOWBIT_BACKEND") or _PREFERRED.get(device.type, "torch")
+    wanted = os.environ.get("LOWBIT_BACKEND") or _preferred(device)
     known = [*_CLASSES, *["native"] * (device.type == "cpu")]
     if wanted not in known:
         raise ValueError(f"LOWBIT_BACKEND={wanted} is not one of {', '.join(known)}.")
@@ -93,6 +104,8 @@ def backend_of(weight: PackedWeight, require: bool = False) -> Backend:
     """Says so, once per device, if that is not the first choice. With `require`, it raises."""
     if (known := weight.derived.get(Backend)) is not None and not require:
         return known  # type: ignore[no-any-return]
+    if weight.whole is not None:
+        return backend_of(weight.whole, require)
     device = weight.data.device
     finding = find_backend(device, weight.format)
     if finding.failures:
@@ -104,6 +117,19 @@ def backend_of(weight: PackedWeight, require: bool = False) -> Backend:
             warnings.warn(f"{message} The {finding.backend.name} back end runs.", stacklevel=2)
     weight.derived[Backend] = finding.backend
     return finding.backend
+
+
+def can_run_ops(device: torch.device) -> bool:
+    return device.type != "meta" and find_backend(device, FORMATS["int4"]).backend.runs_ops
+
+
+def executor_on(device: torch.device, backends: set[str]) -> str:
+    """For ops whose packed weights have these back ends. ValueError if the device can run none."""
+    if not backends and device.type != "cpu":
+        if not can_run_ops(device):
+            raise ValueError(f"it is on {device}, where no ops can run")
+        backends = {find_backend(device, FORMATS["int4"]).backend.name}
+    return next((name for name in ("triton", "torch") if name in backends), "native")
 
 
 def present_devices() -> list[torch.device]:

@@ -70,6 +70,12 @@ class PackedWeight:
             memo.weight, memo.identity = cls.parse(tensor), identity
         return memo.weight  # type: ignore[no-any-return]
 
+    def to(self, device: torch.device) -> "PackedWeight":
+        if device == self.data.device:
+            return self
+        moved = PackedWeight.parse(self.data.to(device))
+        return moved if self.whole is None else moved.part(self.first_row, self.rows)
+
     def part(self, first_row: int, rows: int) -> "PackedWeight":
         """`first_row` starts a panel."""
         if first_row % PANEL_ROWS or not 0 <= first_row < first_row + rows <= self.rows:

@@ -22,7 +22,8 @@ from ..models.rotary import rotary_tables
 from ..nn.packed_module import PackedModule, is_low_bit
 from ..ops import definitions as ops
 from ..ops.lowering import Segment
-from ..ops.native import NativeProgram, RotaryTables, Span
+from ..ops.native import NativeProgram
+from ..ops.program import RotaryTables, Span
 from ..quantize.config import LowBitConfig
 from ..quantize.request import Request, requesting
 from ..state.layout import Layout

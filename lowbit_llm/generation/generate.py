@@ -125,7 +125,9 @@ def _lean_loop(
             del given[name]
     call = _call.get(_Call())
     speculation = Speculation.requested(config, call.lookahead, assistant)
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    mask, positions = (
+        given[name].cpu() if name in given else None for name in ("attention_mask", "position_ids")
+    )
     # A passed cache is followed either by the whole text or, with a longer mask, by the rest.
     mask_length = dropped_mask_length(config) if mask is None else mask.shape[-1]
     new_ids = input_ids[:, past:] if mask_length == input_ids.shape[1] else input_ids
@@ -134,7 +136,6 @@ def _lean_loop(
         and given.keys() <= _KNOWN_ARGUMENTS
         and given.get("use_cache")
         and hasattr(cache, "layers")
-        and input_ids.is_cpu
         and not (config.output_attentions or config.output_hidden_states)
         and config.prefill_chunk_size is None
         and new_ids.shape[1] > 0
@@ -153,7 +154,7 @@ def _lean_loop(
         speculation.is_explicit and is_one_text and not StockState(cache.layers).is_recurrent
     ):
         return None
-    if (streams := _streams(runner, cache, new_ids, mask, positions, images)) is None:
+    if (streams := _streams(runner, cache, new_ids.cpu(), mask, positions, images)) is None:
         return None
     lone, speculator = streams[0], None
     if is_one_text:
@@ -171,7 +172,7 @@ def _lean_loop(
     chooser = Chooser(input_ids, processors, criteria, config)
     for step in decode(runner, streams, _read_prompts(runner, streams, mask), chooser):
         if streamer is not None:
-            streamer.put(step.tokens)
+            streamer.put(step.tokens.cpu())
         if config.return_dict_in_generate and config.output_scores:
             scores.append(step.scores)
         if config.return_dict_in_generate and config.output_logits:

@@ -80,9 +80,10 @@ class Chooser:
     def step(self, logits: torch.Tensor) -> Step:
         stopping, config = self._stopping, self._config
         scores = process(self._processors, self._ids, logits)
-        tokens = choose(scores, config.do_sample, self._generator)
+        tokens = choose(scores, config.do_sample, self._generator, self._ids.device)
         if stopping.pads_finished_rows and not all(stopping.running):
-            tokens = torch.where(torch.tensor(stopping.running), tokens, pad_token(config))
+            running = torch.tensor(stopping.running, device=tokens.device)
+            tokens = torch.where(running, tokens, pad_token(config))
         self._ids = torch.cat((self._ids, tokens.view(-1, 1)), dim=-1)
         if self._kept_scores is not None:
             self._kept_scores += (scores,)

@@ -13,7 +13,7 @@ from ..kernels.library import empty_floats
 from ..kernels.structs import PAGE_TOKENS
 from ..models.decoder import FusedDecoder
 from ..nn.cache_argument import CACHE_ARGUMENT
-from ..ops.native import Span
+from ..ops.program import Span
 from ..state.program_state import Advance, ProgramState
 from .drafters import (
     LONGEST_MATCH,

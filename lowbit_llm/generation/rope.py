@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..models.decoder import FusedDecoder
-from ..ops.native import RotaryTables
+from ..ops.program import RotaryTables
 
 _POSITIONS_AHEAD = 64
 # A tensor is [3, tokens], for M-RoPE.

@@ -14,7 +14,7 @@ from ..models.vision_wrappers import VISION_WRAPPERS, VisionWrapper
 from ..nn.cache import adopt, batch_of
 from ..nn.cache_argument import cache_argument_of
 from ..nn.stock_state import StockState
-from ..ops.native import Ahead, Span
+from ..ops.program import Ahead, Span
 from ..state.program_state import Advance, ProgramState
 from ..state.sequence import SequenceState
 from .images import NO_IMAGES, PromptImages
@@ -35,8 +35,8 @@ class Piece(NamedTuple):
 
 
 class Output(NamedTuple):
-    logits: torch.Tensor  # [keep, vocabulary]
-    hidden: torch.Tensor | None  # [the last tokens, size], after the final norm
+    logits: torch.Tensor  # [keep, vocabulary], on any device
+    hidden: torch.Tensor | None  # [the last tokens, size], after the final norm, on the CPU
 
 
 class Runner(Protocol):
@@ -94,7 +94,8 @@ class ProgramRunner:
             ahead += piece.images.tokens_ahead(run)
         if not rows:
             return {}
-        features, embeddings = torch.cat(rows, 1), self._model.embed(ids)
+        embeddings = self._model.embed(ids)
+        features = torch.cat(rows, 1).to(embeddings.device)
         additions = embeddings.new_zeros(len(features) - 1, *embeddings.shape)
         embeddings[places], additions[:, places] = features[0], features[1:]
         full = ahead if self._full_layers_see_ahead else [0] * len(ahead)
@@ -128,7 +129,9 @@ class ProgramRunner:
         rows = logits.split(counts) if len(pieces) > 1 else [logits]
         if hidden is None or not hidden_rows:
             return [Output(each, None) for each in rows]
-        parts = zip(rows, hidden.split([span.keep for span in spans]), hidden_rows, strict=True)
+        parts = zip(
+            rows, hidden.cpu().split([span.keep for span in spans]), hidden_rows, strict=True
+        )
         return [Output(each, states[-count:] if count else None) for each, states, count in parts]
 
 

@@ -3,7 +3,16 @@
 import math
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from ..kernels.pages import CPU
 
 
 class NaNLogitsError(FloatingPointError, RuntimeError):
@@ -22,6 +31,12 @@ class RefuseNaN(LogitsProcessor):
         if scores.isnan().any():
             raise NaNLogitsError
         return scores
+
+
+# These read nothing but the scores, and so run wherever those are.
+_ON_ANY_DEVICE = {
+    *(RefuseNaN, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
+}
 
 
 def _top_p(scores: torch.Tensor, warper: TopPLogitsWarper) -> torch.Tensor:
@@ -47,17 +62,45 @@ def process(
     processors: LogitsProcessorList, ids: torch.Tensor, scores: torch.Tensor
 ) -> torch.Tensor:
     for processor in processors:
-        if type(processor) is TopPLogitsWarper:
+        if type(processor) not in _ON_ANY_DEVICE:
+            scores = scores.to(ids.device)
+        if type(processor) is TopPLogitsWarper and scores.is_cpu:
             scores = _top_p(scores, processor)
         elif type(processor) is not RefuseNaN:  # `choose` does that in passing
             scores = processor(ids, scores)
     return scores
 
 
-def choose(
-    scores: torch.Tensor, do_sample: bool, generator: torch.Generator | None
+def _choose_on_device(
+    scores: torch.Tensor, do_sample: bool, generator: torch.Generator | None, for_cpu: bool
 ) -> torch.Tensor:
-    """[batch] token ids. Sampling draws from torch's generator just as transformers does."""
+    tokens = scores.argmax(-1)
+    if do_sample and for_cpu:
+        # The CPU's generator gives one number for each row. Only an integer sum is reproducible.
+        draws = torch.randint(2**30, (len(scores), 1), generator=generator).to(scores.device)
+        sums = (scores.softmax(-1) * 2**32).long().cumsum(-1)
+        tokens = (sums <= sums[:, -1:] * draws // 2**30).sum(-1)
+    # A row of -inf has no probabilities either.
+    is_broken = ~scores.amax(-1).isfinite() if do_sample else scores.isnan().any(-1)
+    on_cpu = tokens.masked_fill(is_broken, -1).cpu()
+    if on_cpu.min() < 0:
+        raise NaNLogitsError
+    if do_sample and not for_cpu:
+        return torch.multinomial(scores.softmax(-1), 1, generator=generator).squeeze(1)
+    return on_cpu if for_cpu else tokens
+
+
+def choose(
+    scores: torch.Tensor,
+    do_sample: bool,
+    generator: torch.Generator | None,
+    device: torch.device = CPU,
+) -> torch.Tensor:
+    """[batch] token ids on `device`. If the scores are there, it samples as transformers does."""
+    if device != CPU:
+        return _choose_on_device(scores.to(device), do_sample, generator, for_cpu=False)
+    if not scores.is_cpu:
+        return _choose_on_device(scores, do_sample, generator, for_cpu=True)
     # numpy's argmax is vectorized and torch's is not. Both take the first of equal values, and
     # numpy's takes NaN before any.
     values = scores.numpy()

@@ -44,6 +44,12 @@ def append(
     """Caches keys and values [sum(counts), kv_heads, size] after each row's past."""
     shape = rows[0].shape
     attention = _describe(shape, layer, shape.kv_heads, 1.0)
+    if rows[0].device.type != "cpu":
+        parts = zip(rows, pasts, keys.split(list(counts)), values.split(list(counts)), strict=True)
+        for row, past, own_keys, own_values in parts:
+            row.reserve(past, len(own_keys), window=1)
+            row.write(layer, past, own_keys, own_values)
+        return
     pointers = [
         float_pointer(states, sum(counts), shape.kv_heads, size)
         for states, size in zip((keys, values), shape.sizes, strict=True)

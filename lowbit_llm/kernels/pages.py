@@ -1,6 +1,5 @@
 """The memory of a KV cache, as the kernels address it."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,8 @@ import torch
 from . import structs
 from .recycling import recycled_bytes
 from .structs import PAGE_TOKENS
+
+CPU = torch.device("cpu")
 
 
 class PageShape(NamedTuple):
@@ -75,40 +76,56 @@ class PageShape(NamedTuple):
             field[:, :, length // run - start // run :] = 0
 
 
+def new_bytes(count: int, device: torch.device) -> torch.Tensor:
+    """Uninitialized int8 memory. Off the CPU, torch's allocator does the recycling."""
+    if device == CPU:
+        return recycled_bytes(count)
+    with torch.inference_mode(False):
+        return torch.empty(count, dtype=torch.int8, device=device)
+
+
 class Pages:
     """One sequence's pages. Copies share them, and a shared page is copied before it is written."""
 
-    def __init__(self, shape: PageShape, pages: Sequence[torch.Tensor | None] = ()) -> None:
+    def __init__(
+        self,
+        shape: PageShape,
+        pages: Sequence[torch.Tensor | None] = (),
+        device: torch.device = CPU,
+    ) -> None:
         """The first pages may be None, where a window has left them behind."""
-        self.shape, self.pages = shape, list(pages)
+        self.shape, self.pages, self.device = shape, list(pages), device
         self.released = sum(page is None for page in pages)
         for page in self.pages[self.released :]:
-            dense = page is not None and page.is_cpu and page.is_contiguous()
+            dense = page is not None and page.device == device and page.is_contiguous()
             if (
                 page is None
                 or not dense
                 or (page.dtype, page.shape) != (torch.int8, (shape.nbytes,))
             ):
-                raise ValueError(f"a cache page must be {shape.nbytes} int8 values on the CPU")
+                raise ValueError(f"a cache page must be {shape.nbytes} int8 values on {device}")
         self._owned: set[int] = set()
-        self._update_table()
+        self._table: torch.Tensor | None = None
 
-    def _update_table(self) -> None:
-        addresses = (None if page is None else page.data_ptr() for page in self.pages)
-        self._table = (ctypes.c_void_p * len(self.pages))(*addresses)
-        # Valid until a page is added, copied or released.
-        self.table_address = ctypes.addressof(self._table)
+    @property
+    def table_address(self) -> int:
+        """Of the pages' addresses, on their device. Valid until the pages change."""
+        if self._table is None:
+            addresses = [0 if page is None else page.data_ptr() for page in self.pages]
+            self._table = torch.tensor(addresses, dtype=torch.int64, device=self.device)
+        return self._table.data_ptr()
 
     def fork(self) -> "Pages":
         self._owned.clear()
-        return Pages(self.shape, self.pages)
+        return Pages(self.shape, self.pages, self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pages":
         return self.fork()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies, because torch.multiprocessing moves what it sends to shared memory.
-        return Pages, (self.shape, [None if each is None else each.clone() for each in self.pages])
+        pages = [None if each is None else each.clone() for each in self.pages]
+        return Pages, (self.shape, pages, self.device)
 
     def truncate(self, tokens: int) -> None:
         del self.pages[-(-tokens // PAGE_TOKENS) :]
@@ -118,7 +135,7 @@ class Pages:
         count = min(token // PAGE_TOKENS, len(self.pages))
         if count > self.released:
             self.pages[:count], self.released = [None] * count, count
-            self._update_table()
+            self._table = None
 
     def holds_window(self, length: int, window: int) -> bool:
         """Whether it has the keys that the token after `length` sees. Window 0: all of them."""
@@ -132,22 +149,48 @@ class Pages:
         for index in range(past // PAGE_TOKENS, -(-(past + tokens) // PAGE_TOKENS)):
             if index < len(self.pages) and index in self._owned:
                 continue
-            page = recycled_bytes(self.shape.nbytes)
+            page = new_bytes(self.shape.nbytes, self.device)
             self._owned.discard(index)
             if index == len(self.pages):
                 self.pages.append(page)  # kernels read no slot before they have written it
             elif (shared := self.pages[index]) is not None:
                 self.pages[index] = page.copy_(shared)
-            self._update_table()
+            self._table = None
             self._owned.add(index)
 
     def read(self, layer: int, tokens: int, field: int) -> torch.Tensor:
-        """Keys (field 0) or values (field 1) as float32 [kv_heads, tokens, their size]."""
-        size = self.shape.sizes[field]
-        parts = [torch.zeros(self.shape.kv_heads, self.released * PAGE_TOKENS, size)]
-        for page in self.pages[self.released : -(-tokens // PAGE_TOKENS)]:
+        """Keys (field 0) or values (field 1) as float32 [kv_heads, tokens, their size].
+
+        Of an indexer's keys, only those of the tokens that end a run have a meaning.
+        """
+        shape, share = self.shape, self.shape.nbytes // self.shape.layers
+        sizes = shape.kv_heads, self.released * PAGE_TOKENS, shape.sizes[field]
+        values = torch.zeros(sizes, dtype=torch.float32, device=self.device)
+        held = (page for page in self.pages[: -(-tokens // PAGE_TOKENS)] if page is not None)
+        if parts := [page[layer * share : (layer + 1) * share] for page in held]:
+            fields = shape._replace(layers=len(parts)).fields(torch.cat(parts))
+            stored = (
+                fields[field].float() * fields[2 + field] if shape.int8 else fields[field].float()
+            )
+            if shape.index_run:
+                stored = stored.repeat_interleave(shape.index_run, 2)[:, :, :PAGE_TOKENS]
+            values = torch.cat((values, stored.transpose(0, 1).flatten(1, 2)), dim=1)
+        return values[:, :tokens]
+
+    def write(self, layer: int, past: int, *new: torch.Tensor) -> None:
+        """Rounds keys and any values [tokens, kv_heads, size] into reserved pages, in torch."""
+        if self.shape.int8:
+            scales = [each.abs().amax(-1, keepdim=True) / 127 for each in new]
+            pairs = zip(new, scales, strict=True)
+            stored = [(each * torch.where(s > 1e-35, 1 / s, 0)).round() for each, s in pairs]
+        else:
+            stored, scales = [each.clamp(-65504, 65504) for each in new], []
+        run, end = self.shape.index_run or 1, past + len(new[0])
+        for index in range(past // PAGE_TOKENS, -(-end // PAGE_TOKENS)):
+            first = max(past, index * PAGE_TOKENS)
+            first, stop = first + (-1 - first) % run, min(end, (index + 1) * PAGE_TOKENS)
+            page = self.pages[index]
             assert page is not None
-            fields = self.shape.fields(page)
-            stored = fields[field][layer].float()
-            parts.append(stored * fields[2 + field][layer] if self.shape.int8 else stored)
-        return torch.cat(parts, dim=1)[:, :tokens]
+            for field, values in zip(self.shape.fields(page), stored + scales, strict=True):
+                own = values[first - past : stop - past : run].transpose(0, 1)
+                field[layer, :, first % PAGE_TOKENS // run :][:, : own.shape[1]] = own

@@ -159,7 +159,7 @@ def equip(
         extend(model, FastGeneration)
         extend(model, ChatMethods, override=False)
     if optimize and origin is not None:
-        fuse(model, int8_cache=kv_cache == "int8")
+        fuse(model, int8_cache=kv_cache == "int8", strict=optimize == "require")
     probe_devices(model)
 
 

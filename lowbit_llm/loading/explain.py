@@ -34,6 +34,7 @@ class LayerReport:
     fused: bool
     reason: str | None  # why not
     last_call_reason: str | None  # why the latest call was not fused, if it was not
+    runs_on: str | None = None  # for a fused layer that the CPU's kernels do not run
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +58,7 @@ class Report:
         lines.append("Layers")
         for layer in self.layers:
             path = "fused" if layer.fused else f"own forward: {layer.reason}"
+            path += f", {layer.runs_on}" if layer.fused and layer.runs_on else ""
             if layer.fused and layer.last_call_reason:
                 path += f" (own forward in the last call: {layer.last_call_reason})"
             lines.append(f"  {layer.name}: {path}")
@@ -104,13 +106,20 @@ def explain_layers(model: nn.Module) -> list[LayerReport]:
                 problem = decoder.settings_problem({})
                 reasons = [reason or problem for reason in decoder.fusion_plan().reasons_now()]
             last = dict(enumerate(decoder._lowbit_fusion.last_reasons.value or ()))
+            programs = decoder.fusion_plan().layer_programs
+            sites = {index: program.runs_on() for index, program in programs.items()}
         else:
             why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
             why = "it is fused only while it drafts" if is_assistant(model) else why
             reasons, last = [why] * len(decoder.get_submodule(family.layers)), {}
+            sites = {}
         reports += [
             LayerReport(
-                f"{prefix}.{family.layers}.{i}".lstrip("."), reason is None, reason, last.get(i)
+                f"{prefix}.{family.layers}.{i}".lstrip("."),
+                reason is None,
+                reason,
+                last.get(i),
+                sites.get(i),
             )
             for i, reason in enumerate(reasons)
         ]

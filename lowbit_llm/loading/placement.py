@@ -32,11 +32,11 @@ class _Visit:
     device: torch.device
     home: torch.device | None = None
 
-    def arrive(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def to_own_device(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.home = find_device((args, kwargs))
         return send_to_device((args, kwargs), self.device, skip_keys=_STAY)
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def to_callers_device(self, module: nn.Module, args: Any, output: Any) -> Any:
         return send_to_device(output, self.home or self.device, skip_keys=_STAY)
 
 
@@ -99,5 +99,5 @@ def place(model: Any, placement: Placement) -> None:
         if name not in modules:
             raise ValueError(f"The device map names {name}, which is not a module. Map its owner.")
         visit = _Visit(device)
-        modules[name].to(device).register_forward_pre_hook(visit.arrive, with_kwargs=True)
-        modules[name].register_forward_hook(visit.leave)
+        modules[name].to(device).register_forward_pre_hook(visit.to_own_device, with_kwargs=True)
+        modules[name].register_forward_hook(visit.to_callers_device)

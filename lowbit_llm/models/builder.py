@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..devices.probe import NATIVE, backend_of
+from ..devices.probe import backend_of, executor_on
 from ..formats import PackedWeight
 from ..kernels.structs import HIDDEN_BUFFER, SIDE_BUFFER, Activation, NormKind
 from ..nn.activations import native_activation
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitLinear
 from ..ops import definitions as ops
+from ..ops.lowering import HOST, Site
 from ..ops.operands import Linear, Norm, Slice
 from ..state.layout import Layout
 from .family import Family
@@ -87,11 +88,27 @@ class Builder:
         self.extra_bits: dict[nn.Module, int] = {}
         self.routers: list[nn.Module] = []
         self._free_buffer = _FIRST_FREE_BUFFER
+        self.device: torch.device | None = None  # of its weights, once it has seen one
+        self._backends: set[str] = set()
+
+    @property
+    def site(self) -> Site:
+        if self.device is None:
+            return HOST
+        return Site(self.device, executor_on(self.device, self._backends))
+
+    def _lies_on(self, device: torch.device) -> None:
+        self.device = self.device or device
+        if device != self.device:
+            self.refuse(f"its weights are on both {self.device} and {device}")
+        elif device.type == "meta":
+            self.refuse("it is on meta")
 
     def build(self, layer: nn.Module, describe: Callable[["Builder", Any], object]) -> "Builder":
         self.roots[""] = layer
-        if elsewhere := [tensor.device for tensor in layer.parameters() if not tensor.is_cpu]:
-            self.refuse(f"it is on {elsewhere[0]}")
+        for tensor in layer.parameters():
+            self._lies_on(tensor.device)
+        self.layout.device = self.device or HOST.device
         try:
             describe(self, Watched(layer, "", self.common.watch))
             self.is_complete = True
@@ -169,9 +186,11 @@ class Builder:
         """As `combine`, in place."""
         self.ops.append(ops.Combine(heads, gate, heads, **settings))
 
-    def on_cpu(self, name: str, weight: PackedWeight) -> PackedWeight:
-        if (backend := backend_of(weight)) is not NATIVE:
+    def packed(self, name: str, weight: PackedWeight) -> PackedWeight:
+        self._lies_on(weight.data.device)
+        if not (backend := backend_of(weight)).runs_ops:
             self.refuse(f"its {name} runs on the {backend.name} back end")
+        self._backends.add(backend.name)
         return weight
 
     def linear(self, module: Any, may_be_float: bool = False) -> Linear:
@@ -185,7 +204,7 @@ class Builder:
             linear = linear.base_layer
         weight = None
         if isinstance(linear, LowBitLinear):
-            weight = None if self.problem else self.on_cpu(name, linear.parsed())
+            weight = None if self.problem else self.packed(name, linear.parsed())
         elif not may_be_float:
             self.refuse(f"its {name} is not low-bit")
         return Linear(name, module.out_features, module.in_features, weight, linear.bias, lora)

@@ -78,6 +78,10 @@ class FusedLayer(nn.Module):
         return (output, None) if family.layer_gives_pair else output
 
 
+def _on_cpu(mask: Any) -> Any:
+    return mask.cpu() if isinstance(mask, torch.Tensor) else mask
+
+
 def _packs_sequences(position_ids: torch.Tensor) -> bool:
     if position_ids.dim() == 3:
         return len(position_ids) == 4 and _packs_sequences(position_ids[0])
@@ -90,6 +94,7 @@ class Fusion:
 
     family: Family
     int8_cache: bool
+    strict: bool = False  # a kernel that fails its check is an error
     plan: Transient = field(default_factory=Transient)
     last_reasons: Transient = field(default_factory=Transient)  # by layer; None where it was fused
     known_reasons: frozenset[str | None] = frozenset()  # those that the load has warned of
@@ -106,8 +111,13 @@ class FusedDecoder(nn.Module):
         fusion = self._lowbit_fusion
         plan = fusion.plan.value
         if plan is None or not plan.fits(self.config):
-            plan = fusion.plan.value = DecoderPlan(self, fusion.family, Layout(fusion.int8_cache))
+            layout = Layout(fusion.int8_cache)
+            plan = fusion.plan.value = DecoderPlan(self, fusion.family, layout, fusion.strict)
         return plan  # type: ignore[no-any-return]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._lowbit_fusion.plan.value = None  # it would keep the old device's memory
+        return super()._apply(*args, **kwargs)
 
     def rotary_tables(self, position_ids: torch.Tensor) -> list[Rotary]:
         return rotary_tables(self, self._lowbit_fusion.family, position_ids)
@@ -199,7 +209,7 @@ class FusedDecoder(nn.Module):
             call, mask_problem = self._packed_call(state, attention_mask, tokens, plan)
             problem = problem or mask_problem
             if position_ids is None:
-                position_ids = None if mask_problem else call.positions()
+                position_ids = None if mask_problem else call.positions().to(hidden.device)
             elif attention_mask is None and not keeps_cache and _packs_sequences(position_ids):
                 problem = problem or "the input packs several sequences into one row"
             if plan.side_width and not (problem or any(reasons)):
@@ -211,7 +221,7 @@ class FusedDecoder(nn.Module):
         ):
             problem = problem or "the input needs gradients"
         reasons = [reason or problem for reason in reasons]
-        self._report(reasons, plan)
+        self._report(reasons)
         if state is not None and plan.is_indivisible and reasons[0]:
             disown(own_cache, self.config, reasons[0])
             state = None
@@ -252,8 +262,9 @@ class FusedDecoder(nn.Module):
         self, state: BatchState, mask: Any, tokens: int, plan: DecoderPlan
     ) -> tuple[PackedCall, str | None]:
         """And why the ops cannot apply the mask, if they cannot. Every slot is then a token."""
-        ahead = None
+        ahead, mask = None, _on_cpu(mask)
         if isinstance(mask, dict):
+            mask = {kind: _on_cpu(each) for kind, each in mask.items()}
             window = getattr(self.config, "sliding_window", None)
             mask, ahead = as_padding_mask(
                 mask, window, state.slots, tokens, plan.family.sees_whole_span
@@ -263,12 +274,10 @@ class FusedDecoder(nn.Module):
             state, None if problem else mask, tokens, plan.chunk_tokens, ahead
         ), problem
 
-    def _report(self, reasons: list[str | None], plan: DecoderPlan) -> None:
+    def _report(self, reasons: list[str | None]) -> None:
         """What held when the model was loaded has been said then."""
         self._lowbit_fusion.last_reasons.value = reasons
-        for reason in (
-            set(reasons) - {None, *self._lowbit_fusion.known_reasons} if plan.is_on_cpu else ()
-        ):
+        for reason in set(reasons) - {None, *self._lowbit_fusion.known_reasons}:
             logger.warning_once(
                 f"A layer runs transformers' own forward, slower than the fused one, because "
                 f"{reason}. lowbit_llm.explain(model) shows each layer's path."

@@ -46,7 +46,6 @@ class AdapterWatch:
             linear.weight
             for layer in self._layers
             for linear in (*layer.lora_A.values(), *layer.lora_B.values())
-            if linear.weight.is_cpu and linear.weight.is_contiguous()
         ]
         self._state = self._read()
 
@@ -57,7 +56,9 @@ class AdapterWatch:
             state += layer.scaling.values()
         for tensor in self._tensors:
             # A write through `.data` counts no version, so the first values are compared too.
-            start = ctypes.string_at(tensor.data_ptr(), min(_SAMPLED_BYTES, tensor.nbytes))
+            # On another device, that would make the host wait.
+            size = min(_SAMPLED_BYTES, tensor.nbytes) * (tensor.is_cpu and tensor.is_contiguous())
+            start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
             state += start, 0 if tensor.is_inference() else tensor._version
         return state
 

@@ -6,7 +6,7 @@ import torch
 
 from ..kernels.chunks import chunk_bounds
 from ..nn.batch_state import BatchState
-from ..ops.native import Ahead, NativeProgram, RotaryTables, Span
+from ..ops.program import Ahead, Program, RotaryTables, Span
 from ..state.program_state import Advance
 from .rotary import Rotary
 
@@ -76,18 +76,19 @@ class PackedCall:
 
     def run(
         self,
-        program: NativeProgram,
+        program: Program,
         advances: Sequence[Advance],
         hidden: torch.Tensor,
         rotary: Sequence[Rotary],
     ) -> torch.Tensor:
         """Runs hidden [batch, tokens, size], which it may overwrite, through the program."""
-        packed, first = self.pack(hidden), 0
+        packed, first = self.pack(hidden).to(program.device), 0
         tables = RotaryTables([(self.pack(cos), self.pack(sin)) for cos, sin in rotary])
+        self.side = None if self.side is None else self.side.to(program.device)
         for spans in self._chunks(advances):
             end = first + sum(span.keep for span in spans)
             side = None if self.side is None else self.side[first:end]
             ahead = self._ahead and self._ahead.part(first, end)
             program.run(spans, tables, first, (), packed[first:end], side, ahead)
             first = end
-        return self._unpack(packed)
+        return self._unpack(packed.to(hidden.device))

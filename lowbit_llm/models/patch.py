@@ -37,15 +37,15 @@ def is_assistant(model: nn.Module | None) -> bool:
     return model_type in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def fuse(model: nn.Module, int8_cache: bool) -> None:
+def fuse(model: nn.Module, int8_cache: bool, strict: bool = False) -> None:
     for _, decoder, family in [] if is_assistant(model) else list(find_decoders(model)):
         extend(decoder, FusedDecoder)
-        decoder._lowbit_fusion = Fusion(family, int8_cache)
+        decoder._lowbit_fusion = Fusion(family, int8_cache, strict)
         for layer in decoder.get_submodule(family.layers):
             extend(layer, FusedLayer)
         for module in map(decoder.get_submodule, (family.final, *family.outer_norms)):
             extend(module, FusedRows)
-            module._lowbit_rows = RowFusion(family, decoder.config)
+            module._lowbit_rows = RowFusion(family, decoder.config, strict)
         head = getattr(model, "lm_head", None)
         if type(head) is nn.Linear:
             extend(head, SameBitsLinear)

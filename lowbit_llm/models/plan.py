@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..devices.probe import can_run_ops
+from ..executors.choice import program_of
 from ..kernels.chunks import CHUNK_TOKENS, MOE_CHUNK_TOKENS
 from ..kernels.library import empty_floats
+from ..kernels.pages import CPU
 from ..kernels.structs import SIDE_BUFFER
 from ..ops import definitions as ops
 from ..ops.lowering import Segment
-from ..ops.native import NativeProgram
+from ..ops.program import Program
 from ..private_names import global_forward_hooks
 from ..state.layout import Layout
 from .builder import Builder, Common
@@ -21,18 +24,19 @@ from .family import Family, Inputs
 from .lora import AdapterWatch
 from .watch import Watch, Watched
 
+# transformers leaves its capturing hooks behind; they act only when outputs are asked for. The
+# others take tensors from device to device, as programs do themselves.
+_PASSIVE_HOOKS = {"output_capturing_hook", "to_own_device", "to_callers_device"}
+
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """transformers leaves its capturing hooks behind; they act only when outputs are asked for."""
     if global_forward_hooks():
         return True
     return any(
-        module._forward_pre_hooks
-        or any(
-            getattr(hook, "__name__", "") != "output_capturing_hook"
-            for hook in module._forward_hooks.values()
-        )
+        getattr(hook, "__name__", "") not in _PASSIVE_HOOKS
         for module in modules
+        if module._forward_pre_hooks or module._forward_hooks
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     )
 
 
@@ -59,8 +63,11 @@ def _state_problem(builders: list[Builder], common: Common) -> str | None:
         common.layout,
         dict(enumerate(getattr(common.config, "layer_types", None) or ())),
     )
-    usual = {replace(spec, window=0) for spec in layout.pools}
+    usual = {replace(spec, window=0, device=CPU) for spec in layout.pools}
     for builder in builders:
+        layout.device = builder.device or CPU
+        if layout.device != CPU and not can_run_ops(layout.device):
+            return f"layer {builder.index} is on {layout.device}, where no ops can run"
         if builder.is_complete or builder.index in layout.kv:
             continue
         is_attention = kinds.get(builder.index) in (None, "full_attention", "sliding_attention")
@@ -71,7 +78,11 @@ def _state_problem(builders: list[Builder], common: Common) -> str | None:
 
 
 class DecoderPlan:
-    def __init__(self, decoder: nn.Module, family: Family, layout: Layout) -> None:
+    def __init__(
+        self, decoder: nn.Module, family: Family, layout: Layout, strict: bool = False
+    ) -> None:
+        """`strict` is that of `program_of`."""
+        self._strict = strict
         self.family, self.layout, self._config = family, layout, decoder.config
         self._watch, self._adapters = Watch(), AdapterWatch(decoder)
         self._watch.add_child(decoder, family.layers)
@@ -82,25 +93,26 @@ class DecoderPlan:
         self.layers = [builder.roots[""] for builder in builders]
         self.is_indivisible, self._side = common.is_indivisible, common.side
         self.side_width = common.side_width
-        self.is_on_cpu = all(
-            tensor.is_cpu for layer in self.layers for tensor in layer.parameters()
-        )
         state_problem = _state_problem(builders, common)
-        self.uses_own_state = self.is_on_cpu and state_problem is None
+        self.uses_own_state = state_problem is None
 
         self.segments: dict[int, Segment] = {}
         self.reasons = [builder.problem or state_problem for builder in builders]
         for index, builder in enumerate(builders):
             try:
                 if self.reasons[index] is None:
-                    self.segments[index] = Segment(builder.ops)
+                    self.segments[index] = Segment(builder.ops, builder.site)
             except ValueError as reason:
                 self.reasons[index] = str(reason)
         self.layer_programs = {i: self.program_of([each]) for i, each in self.segments.items()}
         is_whole = bool(builders) and not any(self.reasons)
         self.program = self.program_of([*self.segments.values()]) if is_whole else None
         is_moe = any(isinstance(op, ops.RoutedExperts) for each in builders for op in each.ops)
-        self.chunk_tokens = MOE_CHUNK_TOKENS if is_moe else CHUNK_TOKENS
+        # Where the first layer takes its input.
+        self.device = next((builder.device for builder in builders if builder.device), CPU)
+        self.chunk_tokens = MOE_CHUNK_TOKENS if is_moe or self.device != CPU else CHUNK_TOKENS
+        # The text model's programs, with a key for their embedding and head.
+        self.with_ends: tuple[object, dict[tuple[bool, bool], Program]] | None = None
 
         roots = [builder.roots.values() for builder in builders]
         self._parts = [[m for root in each for m in root.modules()][1:] for each in roots]
@@ -111,19 +123,24 @@ class DecoderPlan:
             for table in (module._forward_hooks, module._forward_pre_hooks)
         ]
 
-    def program_of(self, segments: Sequence[Segment]) -> NativeProgram:
-        return NativeProgram(segments, self.layout, self.side_width)
+    def program_of(self, segments: Sequence[Segment]) -> Program:
+        return program_of(segments, self.layout, self.side_width, self._strict)
 
     def fits(self, config: Any) -> bool:
         return (
             config is self._config and self._watch.is_unchanged() and self._adapters.is_unchanged()
         )
 
+    def empty_rows(self, tokens: int, width: int) -> torch.Tensor:
+        if self.device == CPU:
+            return empty_floats(tokens, width)
+        return torch.empty(tokens, width, dtype=torch.float32, device=self.device)
+
     def side_rows(self, decoder: nn.Module, inputs: Inputs) -> torch.Tensor | None:
         """A call's side buffer, with the family's inputs in their columns."""
         if not self.side_width:
             return None
-        side = empty_floats(sum(count for _, count in inputs.sequences), self.side_width)
+        side = self.empty_rows(sum(count for _, count in inputs.sequences), self.side_width)
         given = self.family.side_inputs(decoder, inputs) if self.family.side_inputs else {}
         for name, rows in given.items():
             side.narrow(1, self._side[name].offset, self._side[name].size).copy_(rows)

@@ -48,7 +48,9 @@ def rotary_tables(decoder: Any, family: Family, position_ids: torch.Tensor) -> l
     """One for each of the family's kinds, and then any scale of the queries."""
     if (rotary := decoder._modules.get("rotary_emb")) is None:
         return []
-    like, positions = torch.empty(0, dtype=torch.float32), _rotary_positions(rotary, position_ids)
+    position_ids = position_ids.to(next(rotary.buffers(), position_ids).device)
+    like = position_ids.new_empty(0, dtype=torch.float32)
+    positions = _rotary_positions(rotary, position_ids)
     with _rotary_lock:
         tables = [
             as_halves(family, rotary(like, positions, *([] if kind is None else [kind])))

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..devices.probe import NATIVE, backend_of
-from ..kernels.library import empty_floats
+from ..devices.probe import backend_of, executor_on
 from ..kernels.structs import HIDDEN_BUFFER
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitEmbedding, LowBitLinear
 from ..ops.definitions import Embed
-from ..ops.lowering import Segment
-from ..ops.native import Ahead, RotaryTables, Span
+from ..ops.lowering import Segment, Site
 from ..ops.operands import Linear, Slice
+from ..ops.program import Ahead, RotaryTables, Span
+from ..ops.trees import key_of
+from ..state.layout import Layout
 from .builder import Common, is_stock
 from .decoder import FusedDecoder
 from .family import Inputs
@@ -36,6 +37,14 @@ def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     return is_own and not has_hooks(module.modules())
 
 
+def _device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters(), torch.empty(0)).device
+
+
+def _identity(leaf: object) -> int:
+    return leaf.data_ptr() if isinstance(leaf, torch.Tensor) else id(leaf)
+
+
 class TextModel:
     """Where the embedding or the head has no op, its module is called, with the same bits."""
 
@@ -50,12 +59,17 @@ class TextModel:
         self._hidden_size, layers = plan.program.hidden_size, [*plan.segments.values()]
         first, last = self._embedding_segments(), self._head_segments()
         self._looks_up_ids, self._has_head = bool(first), bool(last)
+        # A device's programs are worth keeping, for their captured graphs.
+        key = [[key_of(op, _identity) for each in end for op in each.ops] for end in (first, last)]
+        if plan.with_ends is None or plan.with_ends[0] != key:
+            programs = {
+                (from_ids, with_head): plan.program_of(first * from_ids + layers + last * with_head)
+                for from_ids in {False, self._looks_up_ids}
+                for with_head in {False, self._has_head}
+            }
+            plan.with_ends = key, programs
         # By whether they start from token ids, and whether they end with the head.
-        self.programs = {
-            (from_ids, with_head): plan.program_of(first * from_ids + layers + last * with_head)
-            for from_ids in {False, self._looks_up_ids}
-            for with_head in {False, self._has_head}
-        }
+        self.programs = plan.with_ends[1]
         self._first_weight = next(decoder.parameters()).detach()
         self._address = self._first_weight.data_ptr()
 
@@ -67,22 +81,22 @@ class TextModel:
         acts_as = LowBitEmbedding if scale is None else stock_class(embedding)
         if not isinstance(embedding, LowBitEmbedding) or not _acts_as(embedding, acts_as):
             return []
-        if (
-            family.start
-            or family.lookup_scale
-            or backend_of(weight := embedding.parsed()) is not NATIVE
-        ):
+        backend = backend_of(weight := embedding.parsed())
+        if family.start or family.lookup_scale or not backend.runs_ops:
             return []
         table = Linear("embedding", weight.rows, weight.columns, weight)
         with suppress(ValueError):
-            return [Segment([Embed(table, scale, Slice(HIDDEN_BUFFER, 0, self._hidden_size))])]
+            site = Site(weight.data.device, executor_on(weight.data.device, {backend.name}))
+            return [
+                Segment([Embed(table, scale, Slice(HIDDEN_BUFFER, 0, self._hidden_size))], site)
+            ]
         return []
 
     def _head_segments(self) -> list[Segment]:
         family, head = self.plan.family, Watched(self.head, "head", None)
         is_plain = _acts_as(self._final, FusedRows) and _acts_as(self.head, LowBitLinear)
         if is_plain and not family.before_head:
-            common = Common(family, self.decoder.config, None, self.plan.layout)
+            common = Common(family, self.decoder.config, None, Layout(int8=False))
             with suppress(ValueError):
                 return [
                     output_segment(
@@ -97,13 +111,17 @@ class TextModel:
 
     def embed(self, ids: list[int]) -> torch.Tensor:
         """[tokens, size], which the caller may write to."""
-        return self.plan.family.look_up(self.decoder, torch.tensor([ids]))[0].float().clone()
+        given = torch.tensor([ids], device=_device_of(self._embedding))
+        rows = self.plan.family.look_up(self.decoder, given)[0]
+        return rows.to(self.plan.device, torch.float32, copy=True)
 
     def _side_rows(self, spans: Sequence[Span], ids: list[int]) -> torch.Tensor | None:
         if not self.plan.side_width:
             return None
         sequences = [(span.advance.state, span.end - span.start) for span in spans]
-        inputs = Inputs(torch.tensor([ids]), None, {}, lambda rows: rows[0], sequences)
+        inputs = Inputs(
+            torch.tensor([ids], device=self.plan.device), None, {}, lambda rows: rows[0], sequences
+        )
         return self.plan.side_rows(self.decoder, inputs)
 
     def _run_with_additions(
@@ -116,9 +134,11 @@ class TextModel:
     ) -> torch.Tensor:
         whole = [span._replace(keep=span.end - span.start) for span in spans]
         for index, program in self.plan.layer_programs.items():
+            hidden, side = hidden.to(program.device), inputs["side"]
+            inputs["side"] = None if side is None else side.to(program.device)
             program.run(whole, *rotary, hidden=hidden, **inputs)
             if index < len(additions):
-                hidden += additions[index]
+                hidden += additions[index].to(hidden.device)
         return _last_rows(hidden, [span.keep for span in whole], [span.keep for span in spans])
 
     def run(
@@ -148,7 +168,7 @@ class TextModel:
             logits = self.programs[from_ids, True].run(spans, *rotary, ids, hidden, **inputs)
             assert logits is not None
         else:
-            hidden = empty_floats(len(ids), self._hidden_size) if hidden is None else hidden
+            hidden = self.plan.empty_rows(len(ids), self._hidden_size) if hidden is None else hidden
             if additions:
                 hidden = self._run_with_additions(spans, rotary, hidden, additions, **inputs)
             else:

@@ -109,7 +109,7 @@ class BatchState:
     def select(self, indices: torch.Tensor) -> None:
         """Keeps these rows, in this order. Repeated rows share their memory."""
         rows, slots = self.rows, self.slots
-        chosen = torch.arange(len(rows))[indices].tolist()
+        chosen = torch.arange(len(rows))[torch.as_tensor(indices).cpu()].tolist()
         uses = Counter(chosen)
         self._rows = [rows[i] if uses[i] == 1 else copy.deepcopy(rows[i]) for i in chosen]
         self.real = None if self.real is None else self.real[chosen]
@@ -122,7 +122,8 @@ class BatchState:
     def read(self, layer: int, slots: int, field: int) -> torch.Tensor:
         """Keys (field 0) or values (field 1): float32 [batch, kv_heads, slots, head_size]."""
         place = self.layout.kv[layer]
-        states = torch.zeros(len(self._rows), place.spec.kv_heads, slots, self._size(layer, field))
+        shape = len(self._rows), place.spec.kv_heads, slots, self._size(layer, field)
+        states = torch.zeros(shape, device=place.device)
         for row, real, row_states in zip(
             self._rows, self.real_slots(0, slots), states, strict=True
         ):
@@ -134,7 +135,7 @@ class BatchState:
         place, end = self.layout.kv[layer], past + keys.shape[2]
 
         def real_tokens(states: torch.Tensor) -> torch.Tensor:
-            by_slot = states.detach().transpose(1, 2).float()
+            by_slot = states.detach().transpose(1, 2).to(place.device, torch.float32)
             if self.real is None:
                 return by_slot.flatten(0, 1).contiguous()
             return by_slot[self.real_slots(past, end)].contiguous()

@@ -13,11 +13,16 @@ class BatchView(ABC):  # noqa: B024
     is_sliding = False
     is_croppable = True
     supports_early_init = False
-    device = torch.device("cpu")
     dtype = torch.float32
 
     def __init__(self, batch: BatchState, index: int) -> None:
         self.batch, self.index = batch, index
+
+    @property
+    def device(self) -> torch.device:
+        layout = self.batch.layout
+        place = layout.kv.get(self.index) or layout.recurrent.get(self.index, [None])[0]
+        return place.device if place else torch.device("cpu")
 
     @property
     def is_initialized(self) -> bool:

@@ -121,8 +121,8 @@ class PagedLayer(BatchView, CacheLayerMixin):
         batch.append(self.index, key_states, value_states)
 
         def everything(field: int, new: torch.Tensor) -> torch.Tensor:
-            if new.requires_grad or new.dtype != torch.float32:
-                return torch.cat((batch.read(self.index, past, field).to(new.dtype), new), dim=2)
+            if new.requires_grad or new.dtype != torch.float32 or not new.is_cpu:
+                return torch.cat((batch.read(self.index, past, field).to(new), new), dim=2)
             shape = *new.shape[:2], past + new.shape[2], new.shape[3]
             return CachedStates(shape, batch, self.index, field)
 

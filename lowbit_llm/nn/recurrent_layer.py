@@ -77,4 +77,4 @@ class RecurrentLayer(BatchView, LinearAttentionLayer):
         for place, states in zip(places, (stock.conv_states, stock.recurrent_states), strict=False):
             for advance, state in zip(advances, _first(states).detach(), strict=True):
                 if advance.new is not None:
-                    place.state_in(advance.new.block).copy_(place.spec.pack(state))
+                    place.state_in(advance.new.on(place.device).block).copy_(place.spec.pack(state))

@@ -7,14 +7,17 @@ import torch
 from torch import nn
 
 from ..kernels import matrix as kernels
+from ..kernels.pages import CPU
 
 
-def needs_torch(inputs: torch.Tensor, weights: Iterable[torch.Tensor]) -> bool:
+def needs_torch(
+    inputs: torch.Tensor, weights: Iterable[torch.Tensor], device: torch.device = CPU
+) -> bool:
     if torch.compiler.is_compiling():
         return True
     return any(
         (each.requires_grad and torch.is_grad_enabled())
-        or not each.is_cpu
+        or each.device != device
         or (each.is_floating_point() and each.dtype != torch.float32)
         for each in (inputs, *weights)
     )

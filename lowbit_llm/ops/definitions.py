@@ -218,7 +218,7 @@ class ChooseKeys(Op):
 
     run = property(lambda self: self.store.spec.index_run)
     slots = property(lambda self: self.store.spec.page_shape(1, False).index_slots)
-    pool = property(lambda self: self.store.pool)
+    pool = property(lambda self: self.store.pool_on_device)
     cache_layer = property(lambda self: self.store.index_in_pool)
 
     def check(self) -> None:

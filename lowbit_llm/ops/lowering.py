@@ -2,16 +2,30 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ..kernels import structs
 from ..kernels.library import float_pointer
 from ..kernels.lora import describe_lora
 from ..kernels.numa import place_rows
+from ..kernels.pages import CPU
 from . import definitions as ops
 from .operands import Linear
+from .trees import map_leaves
 
 _KINDS = {kind.name.replace("_", ""): kind for kind in structs.OpKind}
+
+
+class Site(NamedTuple):
+    """Where ops run, and by which executor: "native", "triton" or "torch"."""
+
+    device: torch.device
+    executor: str
+
+
+HOST = Site(CPU, "native")
 
 
 def _check_order(segment: Sequence[ops.Op]) -> None:
@@ -41,9 +55,9 @@ def _multiplied_together(op: ops.Op) -> list[tuple[Linear, ...]]:
 class Segment:
     """Checked ops that run in one call, such as a layer's. It keeps their tensors alive."""
 
-    def __init__(self, segment: Sequence[ops.Op]) -> None:
-        """Raises ValueError, with the reason, unless the CPU's kernels can run them."""
-        self.ops = list(segment)
+    def __init__(self, segment: Sequence[ops.Op], site: Site = HOST) -> None:
+        """Raises ValueError, with the reason, unless the site's executor can run them."""
+        self.ops, self.site = list(segment), site
         self.buffer_widths: dict[int, int] = {}
         _check_order(segment)
         for op in segment:
@@ -52,7 +66,14 @@ class Segment:
                 end = max(each.starts) + each.size
                 self.buffer_widths[each.buffer] = max(end, self.buffer_widths.get(each.buffer, 0))
         self._kept_alive: list[Any] = []
-        self.structs = list(map(self._op, segment))
+        if site == HOST:
+            self.structs = list(map(self._op, segment))
+        else:
+            self.ops = [map_leaves(op, self._on_device) for op in segment]
+        for op in segment:
+            store = getattr(getattr(op, "attention", op), "store", None)
+            if store is not None and store.device != site.device:
+                raise ValueError(f"it is on {site.device}, and reads a cache on {store.device}")
         self.selects = any(isinstance(op, ops.Select) for op in segment)
         # Rotary tables, each with the least and the largest size that an op can take.
         self.rotary_sizes: set[tuple[int, int, int]] = set()
@@ -61,6 +82,14 @@ class Segment:
                 self.rotary_sizes.add((op.rotary_table, 0, op.keys.size))
             elif isinstance(op, ops.Angles):
                 self.rotary_sizes.add((op.rotary_table, op.destination.size, op.destination.size))
+
+    def _on_device(self, leaf: Any) -> Any:
+        """Constants that a family made itself are still on the CPU."""
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.dtype != torch.float32 or not leaf.is_contiguous():
+            raise ValueError(f"it has a {leaf.dtype} tensor where a dense float32 one is needed")
+        return leaf.detach().to(self.site.device)
 
     def _op(self, op: ops.Op) -> structs.Op:
         name = type(op).__name__

@@ -129,7 +129,7 @@ class Attention:
     window = property(lambda self: self.spec.window)
     keys_by_token = property(lambda self: self.spec.keys_by_token)
     int8_cache = property(lambda self: self.store.int8)
-    pool = property(lambda self: self.store.pool)
+    pool = property(lambda self: self.store.pool_on_device)
     cache_layer = property(lambda self: self.store.index_in_pool)
 
     def check(self, queries: Slice | None) -> None:

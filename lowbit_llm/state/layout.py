@@ -1,12 +1,13 @@
 """The stores that a model's layers need, and where each lies in a sequence's memory."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from ..kernels import structs
-from ..kernels.pages import PageShape
+from ..kernels.pages import CPU, PageShape
 from ..kernels.structs import STATE_COLUMNS
 
 
@@ -19,6 +20,7 @@ class KV:
     value_size: int | None = None
     keys_by_token: bool = False
     index_run: int = 0
+    device: torch.device = CPU
 
     def page_shape(self, layers: int, int8: bool) -> PageShape:
         """An indexer's keys are small, and their rounding would change which keys are seen."""
@@ -43,7 +45,7 @@ class ConvHistory:
 
     def unpack(self, state: torch.Tensor, log: torch.Tensor) -> torch.Tensor:
         """As transformers keeps it: [channels, taps], of which the oldest is never read."""
-        rows = torch.cat((torch.zeros(1, self.channels), state.view(-1, self.channels), log))
+        rows = torch.cat((state.new_zeros(1, self.channels), state.view(-1, self.channels), log))
         return rows[-self.taps :].T
 
     def pack(self, unpacked: torch.Tensor) -> torch.Tensor:
@@ -95,14 +97,18 @@ class KVPlace(NamedTuple):
     int8: bool
     pool: int
     index_in_pool: int
+    pool_on_device: int  # kernels see only the pools of their own device
+
+    device = property(lambda self: self.spec.device)
 
 
 class RecurrentPlace(NamedTuple):
-    """In floats, from the start of the recurrent state and of an entry of its log."""
+    """In floats, from the start of its device's recurrent block and of an entry of its log."""
 
     spec: ConvHistory | DeltaState
     state_at: int
     log_at: int
+    device: torch.device
 
     def state_in(self, block: torch.Tensor) -> torch.Tensor:
         return block[self.state_at : self.state_at + self.spec.state_floats]
@@ -113,15 +119,22 @@ class RecurrentPlace(NamedTuple):
 
 @dataclass
 class Layout:
-    """KV stores with equal specs share pages: they form a pool. Recurrent ones share one block."""
+    """KV stores with equal specs share pages: they form a pool. Recurrent ones share a block.
+
+    Each store lies on its layer's device.
+    """
 
     int8: bool
     depth: int = 1  # the model's layers, of which some may have no store
     kv: dict[int, KVPlace] = field(default_factory=dict)  # by layer
     recurrent: dict[int, list[RecurrentPlace]] = field(default_factory=dict)
     pools: dict[KV, PageShape] = field(default_factory=dict)
-    state_floats: int = 0
-    log_floats: int = 0
+    # The floats of each device's recurrent block, and of an entry of its log.
+    blocks: dict[torch.device, tuple[int, int]] = field(default_factory=dict)
+    device: torch.device = field(default=CPU, compare=False)  # of the stores that are added next
+
+    state_floats = property(lambda self: sum(floats for floats, _ in self.blocks.values()))
+    log_floats = property(lambda self: sum(floats for _, floats in self.blocks.values()))
 
     @classmethod
     def of_one_layer(cls, spec: KV, int8: bool) -> "Layout":
@@ -142,21 +155,23 @@ class Layout:
         for place in (place for places in self.recurrent.values() for place in places):
             if isinstance(place.spec, DeltaState) and place.spec.value_size % STATE_COLUMNS:
                 return f"its value size, {place.spec.value_size}, is not a multiple of 16"
-        if len(self.pools) > structs.MAX_POOLS:
+        if max(Counter(spec.device for spec in self.pools).values(), default=0) > structs.MAX_POOLS:
             return f"its layers have more than {structs.MAX_POOLS} kinds of KV cache"
         return None
 
     def add_kv(self, layer: int, spec: KV) -> KVPlace:
+        spec = replace(spec, device=self.device)
         before = self.pools[spec].layers if spec in self.pools else 0
         self.pools[spec] = shape = spec.page_shape(before + 1, self.int8)
-        place = KVPlace(spec, shape.int8, list(self.pools).index(spec), before)
+        beside = [each for each in self.pools if each.device == self.device]
+        place = KVPlace(spec, shape.int8, list(self.pools).index(spec), before, beside.index(spec))
         if not spec.index_run:
             self.kv[layer] = place
         return place
 
     def add_recurrent(self, layer: int, spec: ConvHistory | DeltaState) -> RecurrentPlace:
-        place = RecurrentPlace(spec, self.state_floats, self.log_floats)
+        state_at, log_at = self.blocks.get(self.device, (0, 0))
+        place = RecurrentPlace(spec, state_at, log_at, self.device)
         self.recurrent.setdefault(layer, []).append(place)
-        self.state_floats += spec.state_floats
-        self.log_floats += spec.log_floats
+        self.blocks[self.device] = state_at + spec.state_floats, log_at + spec.log_floats
         return place

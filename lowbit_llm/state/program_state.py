@@ -7,8 +7,7 @@ import torch
 
 from ..kernels import structs
 from ..kernels.chunks import MOE_CHUNK_TOKENS
-from ..kernels.pages import Pages
-from ..kernels.recycling import recycled_bytes
+from ..kernels.pages import CPU, Pages, new_bytes
 from ..kernels.structs import PAGE_TOKENS
 from .layout import Layout, RecurrentPlace
 from .sequence import SequenceState
@@ -23,11 +22,15 @@ class Recurrent(NamedTuple):
 
     block: torch.Tensor  # the state before the logged tokens
     log: torch.Tensor  # [the last tokens, which can still be taken back, floats]
+    others: tuple["Recurrent", ...] = ()  # those on further devices
+
+    def on(self, device: torch.device) -> "Recurrent":
+        return next(each for each in (self, *self.others) if each.block.device == device)
 
     def without_last(self, tokens: int) -> "Recurrent":
-        kept = len(self.log) - tokens
+        kept, others = len(self.log) - tokens, (each.without_last(tokens) for each in self.others)
         # An empty view would keep the whole log alive.
-        return Recurrent(self.block, self.log[:kept] if kept else self.log[:0].clone())
+        return Recurrent(self.block, self.log[:kept] if kept else self.log[:0].clone(), (*others,))
 
 
 class Snapshot(NamedTuple):
@@ -41,7 +44,7 @@ class ProgramState(SequenceState):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.layout, self.length = layout, 0
-        self.pools = [Pages(shape) for shape in layout.pools.values()]
+        self.pools = [Pages(shape, (), spec.device) for spec, shape in layout.pools.items()]
         self.windows = {pool: spec.window for pool, spec in enumerate(layout.pools) if spec.window}
         self.recurrent: Recurrent | None = None  # until the first token
         self.snapshots: dict[int, Snapshot] = {}  # by length
@@ -138,7 +141,8 @@ class ProgramState(SequenceState):
     def snapshot_bytes(self) -> int:
         held: dict[int, int] = {}
         for windows, recurrent in self.snapshots.values():
-            held |= {id(tensor): tensor.nbytes for tensor in recurrent or ()}
+            for part in (recurrent, *recurrent.others) if recurrent else ():
+                held |= {id(tensor): tensor.nbytes for tensor in (part.block, part.log)}
             for pool, pages in windows.items():
                 left_behind = pages.pages[: self.pools[pool].released]
                 held |= {id(page): page.nbytes for page in left_behind if page is not None}
@@ -146,20 +150,26 @@ class ProgramState(SequenceState):
 
     def read_recurrent(self, place: RecurrentPlace) -> torch.Tensor:
         """A copy in transformers' layout."""
-        block, log = self.recurrent or _empty_recurrent(self.layout)
+        block, log, _ = (self.recurrent or empty_recurrent(self.layout)).on(place.device)
         return place.spec.unpack(place.state_in(block), place.log_in(log)).clone()
 
 
-def _new_block(layout: Layout) -> torch.Tensor:
-    return recycled_bytes(4 * layout.state_floats).view(torch.float32)
+def _new_recurrent(layout: Layout, logged: int) -> Recurrent:
+    first, *others = (
+        Recurrent(
+            new_bytes(4 * state_floats, device).view(torch.float32),
+            torch.empty(logged, log_floats, dtype=torch.float32, device=device),
+        )
+        for device, (state_floats, log_floats) in layout.blocks.items()
+    )
+    return Recurrent(first.block, first.log, (*others,))
 
 
-def _new_log(layout: Layout, tokens: int) -> torch.Tensor:
-    return torch.empty(tokens, layout.log_floats, dtype=torch.float32, device="cpu")
-
-
-def _empty_recurrent(layout: Layout) -> Recurrent:
-    return Recurrent(_new_block(layout).zero_(), _new_log(layout, 0))
+def empty_recurrent(layout: Layout, logged: int = 0) -> Recurrent:
+    empty = _new_recurrent(layout, logged)
+    for part in (empty, *empty.others):
+        part.block.zero_()
+    return empty
 
 
 class Advance:
@@ -176,30 +186,46 @@ class Advance:
             pages.reserve(self.past, tokens, state.windows.get(pool, 0))
         self._old = self.new = None
         if state.is_recurrent and tokens:
-            self._old, self.tentative = state.recurrent or _empty_recurrent(state.layout), tentative
-            self.new = Recurrent(_new_block(state.layout), _new_log(state.layout, tentative))
+            self._old, self.tentative = state.recurrent or empty_recurrent(state.layout), tentative
+            self.new = _new_recurrent(state.layout, tentative)
 
-    def describe(self, sequence: structs.Sequence, start: int, end: int, keep: int) -> None:
-        """Fills in the struct for tokens [start, end). Each op must be given the parts in order."""
+    def check_part(self, start: int, end: int, keep: int) -> None:
         is_last = end == self.tokens
         cuts_tentative = (
             end - start < self.tentative if is_last else end > self.tokens - self.tentative
         )
         if not 0 <= start < end <= self.tokens or not 0 <= keep <= end - start or cuts_tentative:
             raise ValueError(f"tokens {start} to {end} are no part of this step")
-        for pool, pages in enumerate(self.state.pools):
+
+    def before(self, start: int, device: torch.device) -> Recurrent:
+        """The recurrent state that the tokens from `start` go on from."""
+        assert self._old is not None and self.new is not None
+        old = self._old.on(device)
+        return Recurrent(self.new.on(device).block, old.log[:0]) if start else old
+
+    def describe(
+        self,
+        sequence: structs.Sequence,
+        start: int,
+        end: int,
+        keep: int,
+        device: torch.device = CPU,
+    ) -> None:
+        """Fills in the struct for tokens [start, end). Each op must be given the parts in order."""
+        self.check_part(start, end, keep)
+        for pool, pages in enumerate(p for p in self.state.pools if p.device == device):
             sequence.pages[pool] = pages.table_address
         sequence.past, sequence.tokens, sequence.keep = self.past + start, end - start, keep
-        if self._old is not None and self.new is not None:
-            old, new = self._old, self.new
+        if self.new is not None and device in self.state.layout.blocks:
+            old, new = self.before(start, device), self.new.on(device)
             sequence.recurrence = structs.Recurrence(
-                state=(new if start else old).block.data_ptr(),
+                state=old.block.data_ptr(),
                 log=old.log.data_ptr(),
                 new_state=new.block.data_ptr(),
                 new_log=new.log.data_ptr(),
-                logged=0 if start else len(old.log),
-                tentative=self.tentative * is_last,
-                log_width=self.state.layout.log_floats,
+                logged=len(old.log),
+                tentative=self.tentative * (end == self.tokens),
+                log_width=self.state.layout.blocks[device][1],
             )
 
     def commit(self) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from ...formats import FORMATS, PackedWeight
 from ...kernels import matrix as kernels
 from ...kernels.experts import padded_rows
+from ...kernels.pages import CPU
 from ...kernels.structs import PANEL_ROWS, Pairing
 from ...ops import definitions as ops
 from ...ops.operands import Attention, Linear, Slice
@@ -45,10 +46,11 @@ def _split_expansion(expansion: Linear, heads: int, key_size: int) -> list[tuple
     stride, lora = weight.rows // heads, expansion.lora
     is_view = lora is None and key_size % PANEL_ROWS == stride % PANEL_ROWS == 0
     if lora is not None or (parts := weight.derived.get(("absorbed", heads, key_size))) is None:
-        floats = kernels.decode_transposed(weight.struct).T
-        floats = floats + lora[1] @ lora[0] if lora else floats
+        floats = kernels.decode_transposed(weight.to(CPU).struct).T
+        floats = floats + lora[1].cpu() @ lora[0].cpu() if lora else floats
         keys, values = floats.unflatten(0, (heads, -1)).tensor_split([key_size], dim=1)
-        parts = _in_int8(keys.mT), None if is_view else _in_int8(values)
+        device = weight.data.device
+        parts = _in_int8(keys.mT).to(device), None if is_view else _in_int8(values).to(device)
         if lora is None:
             weight.derived["absorbed", heads, key_size] = parts
     values = weight.part(key_size, weight.rows - key_size) if is_view else parts[1]

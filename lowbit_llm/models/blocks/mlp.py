@@ -58,7 +58,7 @@ def _experts(b: Builder, module: Any, per_token: int, scales_input: bool) -> Exp
         gating = native_gating(stacks)
         linears = [
             Linear(
-                name, each.rows, each.columns, b.on_cpu(module.path, each), stacks.native_bias(name)
+                name, each.rows, each.columns, b.packed(module.path, each), stacks.native_bias(name)
             )
             for name, each in stacks.packed_weights().items()
         ]

@@ -42,7 +42,7 @@ def ngram_embeddings(b: Builder, module: Any) -> Pending:
 
 def _row_numbers(table: Any, ids: np.ndarray) -> np.ndarray:
     """[tokens, heads], for the ids after the first `ngram_size - 1`. N-grams stop at an EOS."""
-    context, multipliers = table.ngram_size - 1, table.layer_multipliers.numpy()
+    context, multipliers = table.ngram_size - 1, table.layer_multipliers.cpu().numpy()
     hashes, has_ended = [ids[context:] * multipliers[0]], np.zeros(len(ids) - context, bool)
     for back in range(1, context + 1):
         earlier = ids[context - back : -back]
@@ -51,7 +51,8 @@ def _row_numbers(table: Any, ids: np.ndarray) -> np.ndarray:
             hashes[-1] ^ np.where(has_ended, table.eos_token_id, earlier) * multipliers[back]
         )
     by_head = np.stack(hashes[1:], axis=1).repeat(table.heads_per_ngram, axis=1)
-    return by_head % table.ngram_heads_vocab_sizes.numpy() + table.ngram_heads_offsets.numpy()  # type: ignore[no-any-return]
+    sizes, offsets = table.ngram_heads_vocab_sizes.cpu(), table.ngram_heads_offsets.cpu()
+    return by_head % sizes.numpy() + offsets.numpy()  # type: ignore[no-any-return]
 
 
 def look_up_ngrams(decoder: Any, inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -60,14 +61,15 @@ def look_up_ngrams(decoder: Any, inputs: Inputs) -> dict[str, torch.Tensor]:
     given = inputs.options.get("ple_input_ids")
     given = inputs.ids if given is None else given
     given = decoder.reverse_embedding(inputs.embeddings) if given is None else given
-    ids = inputs.pack(given.long()[..., None])
+    ids = inputs.pack(given.long()[..., None]).cpu()
     found = {"ids": (ids + 1.0).expand(-1, _ID_COLUMNS)}
     for index in (number - 1 for number in decoder.config.ple_layer_ids):
         table, numbers = decoder.layers[index].ple.ple_embedding, []
         parts = ids[:, 0].split([count for _, count in inputs.sequences])
         for (state, _), new in zip(inputs.sequences, parts, strict=True):
             before = (
-                state.read_recurrent(state.layout.recurrent[index][0])[0, 1:].long().numpy() - 1
+                state.read_recurrent(state.layout.recurrent[index][0])[0, 1:].long().cpu().numpy()
+                - 1
             )
             before[before < 0] = table.eos_token_id
             numbers.append(_row_numbers(table, np.concatenate((before, new.numpy()))))

@@ -1,0 +1,1 @@
+"""Runs lists of ops on devices other than the CPU, and lists that cross from one to another."""
