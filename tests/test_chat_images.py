@@ -156,6 +156,19 @@ def test_what_the_processor_or_the_window_refuses_is_not_encoded():
         model.chat(processor, parts(picture(0)), max_length=20)
 
 
+def test_what_fails_in_the_tower_is_named():
+    model, processor = vision_model("gemma4")
+    with pytest.raises(ValueError, match="tower refused the image <PIL image of 2 x 300>"):
+        model.chat(processor, parts(picture(0, 2, 300)))  # taller than its table of positions
+
+
+def test_the_tower_gets_6_bits():
+    model, _ = vision_model("gemma3")
+    tower, text = model.model.vision_tower, model.model.language_model.layers[2].mlp
+    assert {m.parsed().format.bits for m in tower.modules() if hasattr(m, "parsed")} == {6}
+    assert text.up_proj.parsed().format.bits == 4
+
+
 def test_a_text_model_and_a_tokenizer_refuse_images_unread(server, tokenizer):
     model, processor = vision_model("gemma3")
     for chat, message in [

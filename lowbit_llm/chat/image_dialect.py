@@ -7,6 +7,8 @@ and alone, and the text that it writes for the image is put into the template's 
 import copy
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +33,18 @@ _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_
 class _Prepared(NamedTuple):
     text: str
     inputs: dict[str, Any]  # what the processor gave
+
+
+@contextmanager
+def _naming(picture: Any, stage: str) -> Iterator[None]:
+    """Very small or narrow images fail deep inside some models."""
+    try:
+        yield
+    except (ValueError, ArithmeticError, IndexError, RuntimeError) as error:
+        raise ValueError(
+            f"The model's {stage} refused the image {label_of(picture).name}: "
+            f"{str(error).rstrip('.')}. Send it in another size."
+        ) from error
 
 
 def _with_seams(value: Any, tokens: re.Pattern[str]) -> Any:
@@ -83,15 +97,10 @@ class ImageDialect(Dialect):
     def _prepare(self, key: str, picture: Any) -> _Prepared:
         if key in self._prepared:
             return self._prepared[key]
-        try:
+        with _naming(picture, "processor"):
             inputs = self._processor(
                 text=[self._mark], images=[[picture]], add_special_tokens=False, return_tensors="pt"
             )
-        except (ValueError, ArithmeticError, RuntimeError) as error:
-            raise ValueError(
-                f"The model's processor refused the image {label_of(picture).name}: "
-                f"{str(error).rstrip('.')}. Send it in another size."
-            ) from error
         # As text, since its ends can merge with what stands around them into other tokens.
         text = self.tokenizer.decode(inputs["input_ids"][0], clean_up_tokenization_spaces=False)
         return self._prepared.setdefault(key, _Prepared(text, dict(inputs)))
@@ -137,7 +146,8 @@ class ImageDialect(Dialect):
             name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
             for name, tensor in tensors.items()
         }
-        rows = feature_rows(model.model.get_image_features(**arguments, return_dict=True))
+        with _naming(picture, "vision tower"):
+            rows = feature_rows(model.model.get_image_features(**arguments, return_dict=True))
         del self._prepared[key]
         grid = tensors.get("image_grid_thw")
         return EncodedImage(rows, key, text, None if grid is None else grid.tolist())
