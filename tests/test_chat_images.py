@@ -187,6 +187,13 @@ def test_image_tokens_that_a_message_spells_are_text(chat):
     assert "<start> and <img>" in chat._dialect.tokenizer.decode(chat._cache.token_ids)
 
 
+def test_a_tokenizer_that_sanitizes_control_tokens_still_does():
+    model, processor = vision_model("gemma3")
+    for processor.tokenizer.sanitize_control_tokens, ends in (False, 2), (True, 1):
+        (chat := Chat(model, processor, **PLAIN)).send(parts(picture(0), "</s>"))
+        assert chat._cache.token_ids.count(processor.tokenizer.eos_token_id) == ends
+
+
 def test_histories_without_a_cache_encode_once_and_see_edits(monkeypatch):
     model, processor = vision_model("gemma3")
     canvas, calls, prepare = picture(0), [], type(processor.image_processor).__call__

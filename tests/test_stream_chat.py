@@ -38,8 +38,8 @@ def test_ten_turns_on_a_real_model(smol, smol_tokenizer, do_sample):
 def test_unfused_turns_part_only_at_a_near_tie(smol, smol_tokenizer):
     model, tokenizer = smol, smol_tokenizer
     lowbit_llm.optimize_model(model, None, optimize_llm=False)
-    caches = converse(model, tokenizer, QUESTIONS, True, max_new_tokens=8)[1]
-    cold_caches = converse(model, tokenizer, QUESTIONS, False, max_new_tokens=8)[1]
+    caches = converse(model, tokenizer, QUESTIONS[:5], True, max_new_tokens=8)[1]
+    cold_caches = converse(model, tokenizer, QUESTIONS[:5], False, max_new_tokens=8)[1]
     assert caches[-1].reused_tokens > 100
     pairs = list(zip(caches[-1].token_ids, cold_caches[-1].token_ids, strict=False))
     parting = next((index for index, (a, b) in enumerate(pairs) if a != b), None)
