@@ -165,6 +165,8 @@ def _add_nemotrons_prediction_layers(folder):
 
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
 
+# Given a model type, the converter has transformers read the config, which drops older fields.
+AS_WRITTEN = {"model_type": "unknown"}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
@@ -353,11 +355,10 @@ SAMPLES = {
     ),
     "falcon_7b": Sample("falcon", FALCON | {"num_kv_heads": 1}),
     "falcon_40b": Sample("falcon", FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    # With a model type, the converter would have transformers read the config, and lose rotary_pct.
     "gpt_neox": Sample(
         "gpt_neox",
         {"head_dim": ..., "num_key_value_heads": ...},
-        saved={"rotary_pct": 0.25, "model_type": "unknown"},
+        saved={"rotary_pct": 0.25, **AS_WRITTEN},
     ),
     "stablelm": Sample("stablelm", {"use_qkv_bias": True}),
     "stablelm_12b": Sample(
@@ -382,7 +383,6 @@ SAMPLES = {
     "exaone4_1b": Sample(
         "exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}
     ),
-    "exaone_moe": Sample("exaone_moe", WINDOWS | EXPERTS | GROUPS),
     "llama4_text": Sample("llama4_text", LLAMA4 | {"interleave_moe_layer_step": 2}),
     "qwen2_moe": Sample("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 64}),
     "seed_oss": Sample("seed_oss"),
@@ -536,6 +536,116 @@ NEXTN = {
 GLM = {"tokenizer": glm_tokenizer, "splitting": "glm4"}
 GEMMA4 = WINDOWS | {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16}
+QWENS_PREDICTION = {
+    "pre_fc_norm_embedding": (128,),
+    "pre_fc_norm_hidden": (128,),
+    "norm": (128,),
+    "fc": (128, 256),
+}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+SAMPLES |= {
+    "bamba": Sample(
+        "bamba", MAMBA | {"attn_layer_indices": [1], "head_dim": ...}, saved={"attn_rotary_emb": 16}
+    ),
+    "falcon_h1": Sample(
+        "falcon_h1",
+        MAMBA
+        | {
+            "mamba_d_ssm": 256,
+            "mamba_n_groups": 2,
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+            "key_multiplier": 0.5,
+            "mlp_multipliers": [0.5, 0.25],
+            "embedding_multiplier": 2.0,
+        },
+    ),
+    "flint": Sample(
+        "flint",
+        WINDOWS | EXPERTS | {"mlp_only_layers": [0], "shared_expert_intermediate_size": 64},
+        saved={"no_rope_layer_indices": [1]},
+    ),
+    "hy_v3": Sample("hy_v3", EXPERTS, **NEXTN),
+    "jais2": Sample("jais2"),
+    "mellum": Sample(
+        "mellum",
+        WINDOWS | EXPERTS | {"num_mtp_layers": 1},
+        prepare=with_prediction_layer("mtp.layers.0.", "mtp.", **QWENS_PREDICTION),
+    ),
+    "mimo_v2_flash": Sample(
+        "mimo_v2_flash",
+        ROUTED
+        | {
+            "layer_types": WINDOWS["layer_types"][::-1],
+            "sliding_window": 24,
+            "head_dim": 96,
+            "v_head_dim": 32,
+        },
+        saved={
+            "swa_head_dim": 96,
+            "swa_v_head_dim": 32,
+            "swa_num_attention_heads": 4,
+            "swa_num_key_value_heads": 4,
+            "hybrid_layer_pattern": [0, 1],
+            "topk_method": "noaux_tc",
+            "partial_rotary_factor": 0.334,
+            "rope_parameters": ...,
+            "rope_theta": 5e6,
+            "swa_rope_theta": 1e4,
+            **AS_WRITTEN,
+        },
+    ),
+    "minicpm3": Sample(
+        "minicpm3",
+        {"head_dim": ..., "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 64},
+    ),
+    "exaone": Sample(
+        "exaone",
+        saved={"architectures": ["ExaoneForCausalLM"], "activation_function": "silu", **AS_WRITTEN},
+    ),
+    "sarvam_moe": Sample(
+        "sarvam_moe",
+        ROUTED,
+        saved={
+            "architectures": ["SarvamMoEForCausalLM"],
+            "num_shared_experts": 1,
+            "num_experts": 4,
+            **AS_WRITTEN,
+        },
+    ),
+    "solar_open": Sample(
+        "solar_open", ROUTED | {"partial_rotary_factor": 1.0}, plain_vocabulary=True
+    ),
+    "exaone_moe": Sample(
+        "exaone_moe",
+        WINDOWS
+        | EXPERTS
+        | GROUPS
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": [*WINDOWS["layer_types"], "sliding_attention"],
+            "first_k_dense_replace": 2,
+        },
+        saved={"num_nextn_predict_layers": 1},
+        prepare=with_prediction_layer("mtp.layers.0.", "mtp.", **QWENS_PREDICTION),
+    ),
+    "glm4v": Sample(
+        "glm4v_text",
+        mrope(2, 3, 3, partial_rotary_factor=0.5),
+        wrapper=qwen_vision("glm4v"),
+        plain_vocabulary=True,
+    ),
+    "glm4v_moe": Sample(
+        "glm4v_moe_text",
+        ROUTED | mrope(2, 3, 3, partial_rotary_factor=0.5),
+        wrapper=qwen_vision("glm4v_moe"),
+        plain_vocabulary=True,
+    ),
+    "youtu": Sample("youtu", LATENT),
+}
 
 # Qwen, GLM, DeepSeek, Gemma and gpt-oss.
 SAMPLES |= {

@@ -154,9 +154,13 @@ def test_the_docs_list_every_architecture():
     assert [name for name in architectures() if f"`{name}`" not in page] == []
 
 
-def test_nemotrons_prediction_block_becomes_two_layers(tmp_path):
-    model, _ = lowbit_llm.AutoModelForCausalLM.from_gguf(unpacked("nemotron_h_moe", tmp_path))
+@pytest.mark.parametrize(
+    "name, copied",
+    [("nemotron_h_moe", [2, 1]), ("hy_v3", [1]), ("mellum", [1]), ("exaone_moe", [1])],
+)
+def test_the_prediction_block_holds_the_layers_that_were_copied_there(tmp_path, name, copied):
+    model, _ = lowbit_llm.AutoModelForCausalLM.from_gguf(unpacked(name, tmp_path))
     found = lowbit_llm.dequantize(mtp_layer_of(model).block).layers
-    source = source_model(SAMPLES["nemotron_h_moe"]).model.layers
-    for ours, theirs in ((found[0], source[2]), (found[1], source[1])):
-        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    source = source_model(SAMPLES[name]).model.layers
+    for ours, index in zip(found, copied, strict=True):
+        torch.testing.assert_close(ours.state_dict(), source[index].state_dict(), rtol=0, atol=0)

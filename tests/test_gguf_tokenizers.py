@@ -70,9 +70,12 @@ def test_only_glm_stops_where_the_users_turn_starts():
         assert special_token_ids(file_with(tokens=tokens))["eos_token_id"] == stops
 
 
-def test_gemma_4_follows_its_merges_and_puts_no_space_first():
+@pytest.mark.parametrize(
+    "kind", [{"model": "gemma4"}, {"model": "gpt2", "pre": "sarvam-moe", "add_bos_token": True}]
+)
+def test_gemma_4s_kind_follows_its_merges_and_puts_no_space_first(kind):
     file = file_with(
-        model="gemma4",
+        **kind,
         tokens=["<bos>", "<|channel>", "<0x21>", "▁", "a", "b", "ab", "▁a"],
         token_type=[3, 4, 6, 1, 1, 1, 1, 1],
         merges=["▁ a", "a b"],

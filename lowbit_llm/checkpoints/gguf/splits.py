@@ -28,13 +28,16 @@ def _by_words(
     return "|".join((_CONTRACTIONS, _LEAD + word, digits, marks, spaces))
 
 
-def _by_case(digits: str, ending: str = "", breaks: str = r"\r\n/", within: str = "") -> str:
+def _cased_words(ending: str = "", within: str = "") -> str:
     """A capital after a small letter starts a new word."""
     upper, lower = (
         rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}{within}]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
     )
-    words = (f"{_LEAD}{upper}{a}{lower}{b}{ending}" for a, b in ("*+", "+*"))
-    return "|".join((*words, digits, f"{_MARKS}[{breaks}]*", _SPACES))
+    return "|".join(f"{_LEAD}{upper}{a}{lower}{b}{ending}" for a, b in ("*+", "+*"))
+
+
+def _by_case(digits: str, ending: str = "", breaks: str = r"\r\n/", within: str = "") -> str:
+    return "|".join((_cased_words(ending, within), digits, f"{_MARKS}[{breaks}]*", _SPACES))
 
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
@@ -44,6 +47,10 @@ _GPT4O = _by_case(_THREE_DIGITS, f"{_CONTRACTIONS}?")
 _KIMI = r"\p{Han}+|" + _by_case(_THREE_DIGITS, f"{_CONTRACTIONS}?", r"\r\n", r"&&[^\p{Han}]")
 _EXAONE_MOE = _by_words(
     _DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", _MARKS + r"[\r\n/]?", _SPACES_TO_ONE_BREAK
+)
+_FLINT = "|".join((_cased_words(f"{_CONTRACTIONS}?"), r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES))
+_SPACES_BY_POWERS_OF_TWO = "|".join(
+    (r"\s*[\r\n]+", *(rf"\s{{{2**n}}}(?!\S)" for n in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s")
 )
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 _DEEPSEEK3 = (
@@ -81,6 +88,8 @@ SPLITS = {
         ),
         "smaug-bpe dbrx chatglm-bpe": Split((_LLAMA3,)),
         "glm4 glm5": Split((_LLAMA3,), whole_words_first=True),
+        "jais-2": Split((_by_words(_THREE_DIGITS, spaces=_SPACES_BY_POWERS_OF_TWO),)),
+        "flint": Split((_THREE_DIGITS, _HAN_AND_KANA, _FLINT)),
         "minicpm5": Split((_THREE_DIGITS, _by_words(r"\p{N}+")), whole_words_first=True),
         "qwen2 deepseek-r1-qwen": Split((_QWEN2,), normalizes=True),
         "stablelm2 hunyuan solar-open grok-2 megrez kormo domyn-edge": Split((_QWEN2,)),

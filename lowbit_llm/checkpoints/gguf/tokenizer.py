@@ -31,16 +31,18 @@ _HARMLESS = any_of(r"""
 _TURN_ENDS = """
     <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <end_of_turn> <|endoftext|> <|end_of_text|> <|call|>
     <|return|> <eos> <turn|> <|tool_response> <end_of_utterance> [EOT] [EOS] [e~[
+    <|flush|> <|calls|>
 """
 # In other architectures these end a message, which another of the same turn may follow.
 _OWN_TURN_ENDS = {"phi3": "<|end|>", "phimoe": "<|end|>", "llama4": "<|eom|>"}
+_NOT_BYTE_LEVEL = ("gemma4", "sarvam-moe", "domyn-small")  # whatever the file calls their kind
 
-Merges = list[tuple[str, ...]]
+Merges = list[tuple[str, str]]
 
 
 def _listed_merges(vocabulary: dict[str, int], fields: dict[str, Any]) -> Merges:
-    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
-    if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
+    merges: Merges = [merge.partition(" ")[::2] for merge in fields["merges"]]
+    if not all({*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
         raise ValueError("its merges do not fit its tokens")
     return merges
 
@@ -86,7 +88,7 @@ def _byte_level(vocabulary: dict[str, int], fields: dict[str, Any], split: Split
 def _sentencepiece(
     vocabulary: dict[str, int], fields: dict[str, Any], added: list[AddedToken]
 ) -> Tokenizer:
-    """Gemma 4's kind lists its merges, and puts no space before the text."""
+    """Some, as Gemma 4's, list their merges. Those put no space before the text unless told."""
     scores, kinds = fields["scores"], fields["token_type"]
     is_scored = fields["model"] == "llama"
     if is_scored:
@@ -102,7 +104,10 @@ def _sentencepiece(
     scheme = fields.get("metaspace.prepend_scheme", "always")
     if scheme not in ("always", "first", "never"):
         refuse_settings({f"{_PREFIX}metaspace.prepend_scheme": scheme})
-    prefixed = fields.get("add_space_prefix", is_scored) and scheme != "never"
+    prefixed = (
+        fields.get("add_space_prefix", is_scored or "metaspace.prepend_scheme" in fields)
+        and scheme != "never"
+    )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(
         [*steps, *([decoders.Strip(" ", 1, 0)] if prefixed else [])]
@@ -213,11 +218,11 @@ def read_tokenizer(file: GGUFFile) -> Any:
         fields.setdefault("scores", [0.0] * len(tokens))
         vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}
         added = _added_tokens(tokens, fields["token_type"], file)
-        if kind == "gpt2":
+        if kind == "gpt2" and fields.get("pre") not in _NOT_BYTE_LEVEL:
             split = _split_of(file)
             backend, starts = _byte_level(vocabulary, fields, split), split.starts
         else:
-            backend, starts = _sentencepiece(vocabulary, fields, added), True
+            backend, starts = _sentencepiece(vocabulary, fields, added), kind != "gpt2"
         backend.add_special_tokens([token for token in added if token.special])
         backend.add_tokens([token for token in added if not token.special])
         numbers = {

@@ -8,7 +8,7 @@ from ..metadata import Metadata
 from ..rope import read_rope
 from ..settings import SIGMOID, SOFTMAX, grouped_experts, mlp_layer_types
 
-_NAMES = {
+LATENT_NAMES = {
     **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b")},
     **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
@@ -62,7 +62,7 @@ def _latent_attention(get: Metadata) -> Settings:
 
 def _layout(model_type: str, get: Metadata, settings: Settings, unused: str = "") -> Layout:
     settings = _latent_attention(get) | settings
-    return Layout(model_type, settings, [_join_up_projection], _NAMES, unused=unused)
+    return Layout(model_type, settings, [_join_up_projection], LATENT_NAMES, unused=unused)
 
 
 def mistral4(get: Metadata) -> Layout:
@@ -127,4 +127,5 @@ MODEL_TYPES = (
     "glm4_moe_lite",
     "glm_moe_dsa",
     "mistral4",
+    "youtu",
 )

@@ -1,4 +1,4 @@
-"""EXAONE 4 and K-EXAONE. Where some layers have a window, the others have no RoPE."""
+"""EXAONE 3, 4 and K-EXAONE. Where some layers have a window, the others have no RoPE."""
 
 from ..layout import Layout
 from ..metadata import Metadata
@@ -21,5 +21,9 @@ def exaone_moe(get: Metadata) -> Layout:
     return Layout("exaone_moe", settings)
 
 
-ARCHITECTURES = {"exaone4": exaone4, "exaone-moe": exaone_moe}
-MODEL_TYPES = ("exaone4", "exaone_moe")
+ARCHITECTURES = {
+    "exaone": lambda get: Layout("llama"),
+    "exaone4": exaone4,
+    "exaone-moe": exaone_moe,
+}
+MODEL_TYPES = ("exaone4", "exaone_moe", "exaone")

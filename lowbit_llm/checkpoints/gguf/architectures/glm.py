@@ -1,5 +1,7 @@
 """ChatGLM, GLM-4 and GLM-4.5. GLM-4.7-Flash and GLM-5 are written as DeepSeek's models are."""
 
+from dataclasses import replace
+
 from ..layout import Layout
 from ..metadata import Metadata
 from ..settings import SIGMOID, grouped_experts, partial_rope
@@ -28,5 +30,20 @@ def glm4_moe(get: Metadata) -> Layout:
     return Layout("glm4_moe", settings | {"use_qk_norm": get.has("attn_q_norm.weight")})
 
 
-ARCHITECTURES = {"chatglm": chatglm, "glm4": glm4, "glm4moe": glm4_moe}
-MODEL_TYPES = ("chatglm", "glm", "glm4", "glm4_moe")
+def bailing_moe2(get: Metadata) -> Layout:
+    """Ling 2 and Sarvam compute what GLM-4.5 does. Their prediction layer is laid out otherwise."""
+    layout = glm4_moe(get)
+    return replace(layout, settings=layout.settings | {"num_nextn_predict_layers": 0})
+
+
+ARCHITECTURES = {"bailingmoe2": bailing_moe2, "chatglm": chatglm, "glm4": glm4, "glm4moe": glm4_moe}
+MODEL_TYPES = (
+    "chatglm",
+    "glm",
+    "glm4",
+    "glm4_moe",
+    "glm4v_text",
+    "glm4v_moe_text",
+    "solar_open",
+    "sarvam_moe",
+)

@@ -1,7 +1,7 @@
-"""Granite. The converter chooses among its names loosely, so the tensors tell which class fits."""
+"""Granite and Bamba. The converter names them loosely, so the tensors tell which class fits."""
 
 from ..layout import Block, Layout, Settings
-from ..mamba2 import MAMBA2_STEPS, mamba2_names
+from ..mamba2 import MAMBA2_STEPS, mamba2_names, mamba2_settings
 from ..metadata import Metadata
 from ..rope import read_rope
 from ..settings import experts, key_value_heads, windows
@@ -66,25 +66,28 @@ def _dense(get: Metadata, model_type: str, settings: Settings) -> Layout:
     return Layout(model_type, settings | own, [rotary_pairs_to_halves()])
 
 
-def _mamba2(get: Metadata) -> Settings:
-    inner, heads = get("ssm.inner_size"), get("ssm.time_step_rank")
-    return {
-        "mamba_expand": inner // get("embedding_length"),
-        "mamba_n_heads": heads,
-        "mamba_d_head": inner // heads,
-        "mamba_n_groups": get("ssm.group_count"),
-        "mamba_d_state": get("ssm.state_size"),
-        "mamba_d_conv": get("ssm.conv_kernel"),
-        "mamba_conv_bias": get.has("ssm_conv1d.bias"),
-        "mamba_proj_bias": get.has("ssm_in.bias"),
+def _bamba(get: Metadata, recurs: list[bool]) -> Layout:
+    # RoPE turns half of each head. The converter records the whole unless the config spells it out.
+    get.require("rope.dimension_count", get.head_size // 2, get.head_size)
+    settings = mamba2_settings(get) | {
+        "num_key_value_heads": key_value_heads(get),
+        "rope_parameters": read_rope(get) | {"partial_rotary_factor": 0.5},
+        "attn_layer_indices": [index for index, each in enumerate(recurs) if not each],
+        "mlp_bias": get.has("ffn_up.bias"),
     }
+    names = {"ffn_norm": "pre_ff_layernorm", **mamba2_names("mamba")}
+    modules = {"mlp": "feed_forward", "norm": "final_layernorm"}
+    return Layout("bamba", settings, [_restore_rotary_order, *MAMBA2_STEPS], names, modules)
 
 
 def granite(get: Metadata) -> Layout:
-    settings, recurs = _multipliers(get), get.layers_with("ssm_in.weight")
+    recurs = get.layers_with("ssm_in.weight")
     has_rope = get("rope.scaling.finetuned", True)  # llama.cpp's switch for it
+    if any(recurs) and has_rope and get("logit_scale", None) is None:
+        return _bamba(get, recurs)
+    settings = _multipliers(get)
     if any(recurs) or not has_rope:
-        settings |= _mamba2(get) | {
+        settings |= mamba2_settings(get) | {
             "layer_types": ["linear_attention" if each else "full_attention" for each in recurs],
             "position_embedding_type": "rope" if has_rope else "nope",
         }
@@ -115,4 +118,5 @@ MODEL_TYPES = (
     "granitemoehybrid",
     "granite_swa",
     "granitemoe_swa",
+    "bamba",
 )

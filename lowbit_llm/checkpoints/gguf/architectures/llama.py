@@ -26,4 +26,4 @@ def seed_oss(get: Metadata) -> Layout:
 
 
 ARCHITECTURES = {"llama": llama, "smollm3": smollm3, "seed_oss": seed_oss}
-MODEL_TYPES = ("llama", "mistral", "mixtral", "smollm3", "seed_oss")
+MODEL_TYPES = ("llama", "mistral", "mixtral", "smollm3", "seed_oss", "internlm3", "iquestcoder")
