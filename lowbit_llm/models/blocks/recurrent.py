@@ -1,6 +1,5 @@
 """Layers with a running state: short convolutions, gated delta nets and Mamba 2."""
 
-import math
 from typing import Any
 
 from ...kernels.structs import Activation
@@ -8,9 +7,6 @@ from ...ops import definitions as ops
 from ...ops.operands import Slice
 from ...state.layout import ConvHistory, DeltaState, ScanState
 from ..builder import Builder, Pending, Rows
-
-# Threads share a convolution by heads, so plain columns are cut into such runs.
-_CHANNELS_AT_ONCE = 128
 
 
 def convolve(b: Builder, sources: list[Slice], conv: Any, function: Any = None) -> Slice:
@@ -21,12 +17,10 @@ def convolve(b: Builder, sources: list[Slice], conv: Any, function: Any = None) 
         b.layout.add_recurrent(b.index, ConvHistory(channels, span)),
         b.new_rows(channels),
     )
-    heads = tuple(
-        each.heads(math.gcd(each.size, _CHANNELS_AT_ONCE)) if each.count == 1 else each
-        for each in sources
-    )
     activation = Activation.IDENTITY if function is None else b.activation(function)
-    b.ops.append(ops.Conv(heads, conv.weight, history, output, conv.bias, activation, dilation))
+    b.ops.append(
+        ops.Conv(tuple(sources), conv.weight, history, output, conv.bias, activation, dilation)
+    )
     return output
 
 

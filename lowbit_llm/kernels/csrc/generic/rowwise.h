@@ -103,6 +103,11 @@ inline void combine(const Combine& op, const Heads& source, const Heads& gate, c
   const int heads = std::max({source.count, gate.count, output.count});
   const int size = std::max({source.size, gate.size, output.size});
   const float scale = op.factor ? op.scale * *op.factor : op.scale;
+  // Copies, because the compiler must assume that each store changes what a reference leads to.
+  const bool has_values = source.size > 1, has_gates = gate.size > 1;
+  const float gate_scale = op.gate_scale;
+  const Activation activation = op.activation;
+  const int end = std::min<int64_t>(size, part.columns.end);
   const auto find = [&](const Heads& each, int head) {
     return each.values ? each.at(token, each.count > 1 ? head : 0) : nullptr;
   };
@@ -113,18 +118,17 @@ inline void combine(const Combine& op, const Heads& source, const Heads& gate, c
     const Floats one = splat(1.f);
     const Floats shared =
         gate.size == 1 ? gated(splat(*gates * op.gate_scale), one, op.activation) : one;
-    const auto product = [&](int64_t at, int64_t count) {
-      const Floats value = !values            ? one
-                           : source.size == 1 ? splat(*values)
-                                              : load_first(values + at, count);
-      if (gate.size <= 1) return value * shared * scale;
-      return gated(load_first(gates + at, count) * op.gate_scale, value, op.activation) * scale;
+    const Floats single = source.size == 1 ? splat(*values) : one;
+    const auto product = [=](int64_t at, int64_t count) __attribute__((always_inline)) {
+      const Floats value = has_values ? load_first(values + at, count) : single;
+      if (!has_gates) return value * shared * scale;
+      return gated(load_first(gates + at, count) * gate_scale, value, activation) * scale;
     };
     if (output.size < size) {
       *to = (adds ? *to : 0) + mean_of(size, product) * size;
       continue;
     }
-    for (int i = part.columns.begin; i < size && i < part.columns.end; i += kLanes) {
+    for (int i = part.columns.begin; i < end; i += kLanes) {
       const Floats value = product(i, size - i);
       store_first(to + i, adds ? load_first(to + i, size - i) + value : value, size - i);
     }
