@@ -48,7 +48,7 @@ def run_openvino(
 def find_peers(peers: Path, size: str, threads: int) -> dict[str, dict[str, Runner]]:
     """The settings of each peer whose files are there."""
     found: dict[str, dict[str, Runner]] = {}
-    for kind in ("Q4_0", "Q4_K_M", "IQ4_XS"):
+    for kind in ("Q4_0", "Q4_K_M", "IQ4_XS", "MXFP4"):
         if (file := peers / size / f"{kind}.gguf").exists():
             run = partial(run_llama, peers / "llama/bin", file, threads)
             found[f"llama.cpp {kind}"] = {f"repack {flag}": partial(run, flag) for flag in (0, 1)}

@@ -24,6 +24,7 @@ ROWS = {
     "prefill": (512, 2, ["prefill"]),
     "decode": (1, 64, ["decode"]),
     "long": (4096, 32, ["prefill", "decode"]),
+    "longer": (8192, 32, ["prefill", "decode"]),
 }
 
 
