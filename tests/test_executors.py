@@ -1,6 +1,5 @@
 """Whole models on a stand-in device, alone and together with the CPU."""
 
-
 import pytest
 import stand_in
 import torch

@@ -36,7 +36,7 @@ def model():
 @contextmanager
 def serving(model, drain_seconds=600):
     app = create_app(model, byte_tokenizer(), Settings("tiny", None, 4, 4, 10**6, None, None, 48))
-    server = connections.Server(app, drain_seconds, app.state.engine.stop)
+    server = connections.Server(app, drain_seconds, app.state.hosts.stop)
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"

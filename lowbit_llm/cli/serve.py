@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         app = create_app(model, tokenizer, settings)
         host = f"[{arguments.host}]" if listener.family == socket.AF_INET6 else arguments.host
         note(f"Serving at http://{host}:{listener.getsockname()[1]}/v1")
-        server = Server(app, arguments.drain_seconds, app.state.engine.stop)
+        server = Server(app, arguments.drain_seconds, app.state.hosts.stop)
         # uvicorn drains, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         server.run([listener])

@@ -31,7 +31,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Strict(BaseModel):
+class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -43,24 +43,24 @@ class _Strict(BaseModel):
         return given
 
 
-class TextPart(_Strict):
+class TextPart(Fields):
     type: Literal["text"]
     text: str
 
 
-class FunctionCall(_Strict):
+class FunctionCall(Fields):
     name: str
     arguments: str
 
 
-class ToolCall(_Strict):
+class ToolCall(Fields):
     id: str | None = None
     index: int | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class ChatMessage(_Strict):
+class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | _List[TextPart] | None = None
     name: str | None = None
@@ -74,31 +74,31 @@ class ChatMessage(_Strict):
     annotations: Annotated[list[Any], Field(max_length=0)] | None = None
 
 
-class Function(_Strict):
+class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_Strict):
+class Tool(Fields):
     type: Literal["function"]
     function: Function
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Fields):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None  # a schema is always enforced
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Fields):
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
@@ -110,7 +110,7 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Count = Annotated[int, Field(ge=1, le=2**31)]
 
 
-class GenerationRequest(_Strict):
+class GenerationRequest(Fields):
     model: str | None = None  # any name is accepted
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -183,7 +183,7 @@ class CompletionRequest(GenerationRequest):
         return len(self.prompts) * (self.n or 1)
 
 
-Request = TypeVar("Request", bound=GenerationRequest)
+Request = TypeVar("Request", bound=Fields)
 _PROBLEMS = {
     "extra_forbidden": "This server does not support it",
     "model_type": "Input should be an object",
