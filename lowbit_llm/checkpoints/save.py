@@ -13,18 +13,19 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
-from ..kernels.memory import cache_in_huge_pages
+from ..kernels.memory import cache_in_huge_pages, is_paged
 from ..nn.extend import drop_transients
 from ..nn.mapped_table import mapped_tables
 from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
 from .origin import Origin
+from .spill import evicting_once_saved, spilled_parameters
 from .structure import require_described_by_config
 from .tables import TABLE_FILE_MARK, write_tables
 from .wrappers import has_adapters, unwrapped
 
-_SHARD_SIZE = "5GB"
+_SHARD_SIZE, _LEAST_SHARD_BYTES = "5GB", 256 << 20
 _LOCKS_MAPPED_FILES = sys.platform == "win32"
 _OPTIONS = inspect.signature(PreTrainedModel.save_pretrained).parameters.keys()
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -101,6 +102,12 @@ def _failure(model: Any, folder: Path, error: Exception) -> OSError:
     return OSError(f"Could not save to {folder}: {error}. {remedy}; an earlier save there is kept.")
 
 
+def _shard_size(model: Any) -> int | str:
+    """A shard is in memory while it is written, so a spilled model's holds about one layer."""
+    sizes = [parameter.nbytes for parameter in spilled_parameters(model)]
+    return max(_LEAST_SHARD_BYTES, 2 * max(sizes)) if sizes else _SHARD_SIZE
+
+
 def save_checkpoint(
     model: Any,
     origin: Origin,
@@ -129,7 +136,7 @@ def save_checkpoint(
         check_destination(folder, with_adapter=has_adapter)
         with unwrapped(model):
             require_described_by_config(model)
-    options.setdefault("max_shard_size", _SHARD_SIZE)
+    options.setdefault("max_shard_size", _shard_size(model))
     if _LOCKS_MAPPED_FILES and origin.is_in(folder):
         _leave_files(model)
 
@@ -154,6 +161,8 @@ def save_checkpoint(
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
             raise
         raise _failure(model, folder, error) from error
+    if any(map(is_paged, model.parameters())):
+        return
     for file in folder.glob("model*.safetensors"):
         if TABLE_FILE_MARK not in file.name:
             cache_in_huge_pages(file, is_cached=True)
@@ -163,7 +172,7 @@ def _save_without_adapters(model: Any, save: Callable[[], None]) -> None:
     had_adapter = has_loaded_adapter(model)
     set_loaded_adapter(model, False)
     try:
-        with unwrapped(model):
+        with unwrapped(model), evicting_once_saved(model):
             save()
     finally:
         set_loaded_adapter(model, had_adapter)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..checkpoints.destination import check_destination
 from ..loading.explain import explain
+from ..quantize.memory_check import existing_folder
 from .loading import add_conversion_arguments, add_model_arguments, load_model
 
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Before the conversion, which takes minutes. Only the loaded model tells if it has an adapter.
     check_destination(Path(arguments.output), with_adapter=True)
-    model = load_model(arguments)
+    # Packed weights wait on the disk that they are saved to, so that memory holds about a layer.
+    model = load_model(arguments, offload_folder=str(existing_folder(arguments.output)))
     model.save_low_bit(arguments.output)
     print(f"Saved {explain(model).nbytes / 1e6:,.1f} MB to {arguments.output}")

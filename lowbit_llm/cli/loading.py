@@ -150,8 +150,8 @@ def _auto_class(source: str) -> Any:
     return auto.AutoModelForCausalLM if is_causal else auto.AutoModel
 
 
-def load_model(arguments: argparse.Namespace) -> Any:
-    source, options = arguments.model, dict[str, Any]()
+def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
+    source = arguments.model
     stored = stored_quantization(source) if not Path(source).is_file() else {"quant_method": "gguf"}
     is_gguf = stored.get("quant_method") == "gguf"
     if (

@@ -5,18 +5,17 @@ weights faster than a bus could carry them to a GPU. A weight on disk is a mappe
 operating system reads as it is needed and drops when memory is short.
 """
 
-import os
-import tempfile
 import warnings
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from accelerate import infer_auto_device_map
 from accelerate.utils import check_device_map, find_device, get_balanced_memory, send_to_device
 from torch import nn
 
+from ..checkpoints.spill import Spill
 from ..kernels.memory import is_file_backed
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..private_names import unsplit_module_names
@@ -60,16 +59,9 @@ def _move_to_disk(parameters: list[nn.Parameter], folder: str | None) -> None:
             "The device map leaves weights on disk. Pass offload_folder=, or save the model with "
             "save_low_bit and load that, whose files then serve."
         )
-    os.makedirs(folder, exist_ok=True)
-    # The file has no name, so it goes when the model does.
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with closing(Spill(folder)) as spill:
         for parameter in resident:
-            start = file.seek(file.tell() + -file.tell() % 64)
-            file.write(parameter.detach().numpy().data)
-            file.flush()
-            mapped = numpy.memmap(file, numpy.int8, "c", start, tuple(parameter.shape))
-            parameter.data = torch.from_numpy(mapped)
-            file.seek(0, os.SEEK_END)
+            parameter.data = spill.keep(parameter)
 
 
 def place(model: Any, placement: Placement) -> None:

@@ -1,6 +1,7 @@
 """Converts a loaded model: what is kept as it was rounded, on what text, and within what size."""
 
 import copy
+import dataclasses
 import hashlib
 import re
 import statistics
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..checkpoints.spill import Spill
 from ..formats import FORMATS
 from ..formats.rounded import RoundedMatrix, repack
 from ..kernels.library import NotFiniteError
@@ -145,10 +147,7 @@ def _draft_of(model: Any, weights: list[Weight], inputs: Any, owns_sources: bool
     """A plain conversion beside the model, which keeps its float weights."""
     shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
     draft = copy.deepcopy(model, shared).eval()
-    twins = [
-        Weight(w.name, [shared[id(m)] for m in w.modules], w.format, w.input_name, w.is_pinned)
-        for w in weights
-    ]
+    twins = [dataclasses.replace(w, modules=[shared[id(m)] for m in w.modules]) for w in weights]
     OnePass(twins, owns_sources).run(draft, inputs)
     return draft
 
@@ -223,6 +222,7 @@ def convert_model(
     documents: dict[str, Document] | None = None,
     owns_sources: bool = False,
     fresh: frozenset[str] = frozenset(),
+    spill: Spill | None = None,
 ) -> None:
     """With `owns_sources`, the float weights are unmodified views of a file, or ours alone.
 
@@ -231,6 +231,8 @@ def convert_model(
     if isinstance(model, PreTrainedModel):  # the save of any other module holds only parameters
         adopt_tables(model)
     weights = [weight for weight in select_weights(model, config) if weight.name not in fresh]
+    for weight in weights:
+        weight.spill = spill
     _warn_of_floats(model, weights, config, fresh)
     weights = _keep_rounded(weights, config)
     if documents is not None and not weights:

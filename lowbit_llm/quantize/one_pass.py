@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from transformers.utils import logging
 
+from ..kernels.memory import releaser
+from ..nn.sources import Source
 from ..nn.stacks import DOWN, has_common_form, stack_layouts
 from .feedback import feedback_coefficients
 from .rounding import choose_input_scale, pack
@@ -98,9 +100,13 @@ class OnePass:
                 format = (
                     promoted(sibling.format) if spikes and not sibling.is_pinned else sibling.format
                 )
+                source = sibling.parameter.detach()
                 sibling.install(
                     pack(pieces, format, input_scale, sibling.name, self._owns_sources, feedback)
                 )
+                # Experts whose rows are interleaved could not leave memory one by one.
+                if self._owns_sources and sibling.is_stack and not isinstance(source, Source):
+                    releaser(source)()
                 del self._pending[sibling]
                 self._progress.update()
         self._is_packing = False

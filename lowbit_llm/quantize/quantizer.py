@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import nn
 from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.files import read_tensors
+from ..checkpoints.spill import Spill
 from ..checkpoints.tables import TABLE_FILE_MARK, is_table_tensor, take_tables
-from ..kernels.memory import cache_in_huge_pages
+from ..kernels.memory import cache_in_huge_pages, mark_paged
 from ..nn.experts import install_packed_stack
 from ..nn.layers import PACKABLE, install_packed
 from ..nn.mapped_table import install_table, mapped_tables, table_modules
@@ -22,7 +24,13 @@ from ..private_names import forget_weight_conversions, on_loading_report
 from .completeness import absent_tensors, unused_error, unused_tensors
 from .conversion import convert_model
 from .lazy_experts import keep_experts_apart
-from .memory_check import converted_bytes, require_memory
+from .memory_check import (
+    plan_conversion,
+    require_memory,
+    stays_in_memory,
+    stored_expert_bytes,
+    warn_of_paging,
+)
 from .request import current_request
 from .rounding import require_finite
 from .selection import select_weights
@@ -48,6 +56,8 @@ class LowBitQuantizer(HfQuantizer):
     source_dtype = torch.float32
     converted_here = False
     device_map: Any = None
+    pages_experts = False
+    spill: Spill | None = None
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -97,11 +107,7 @@ class LowBitQuantizer(HfQuantizer):
             self._check_report(model, values, request is None or request.may_cut_layers)
         if self.pre_quantized:
             self._check_shapes(model, stored_by_name)
-            if not may_stay_on_disk:
-                require_memory(self.source_name, sum(tensor.nbytes for tensor in stored))
-                for file in files:
-                    if TABLE_FILE_MARK not in os.path.basename(file):
-                        cache_in_huge_pages(file, is_cached=False)
+            self._plan_reading(model, stored_by_name, files, may_stay_on_disk)
             self.packed_names = {n for n, t in stored_by_name.items() if t.dtype == torch.int8}
             self._keep_initializers_away(model)
             self.stack_shapes = {
@@ -114,7 +120,10 @@ class LowBitQuantizer(HfQuantizer):
             }
             return
         weights = select_weights(model, self.quantization_config)
-        require_memory(self.source_name, converted_bytes(model, weights, stored))
+        folder = None if request is None else request.placement.offload_folder
+        self.spill = plan_conversion(
+            self.source_name, model, weights, stored, folder, self.device_map is not None
+        )
         self._check_shapes(model, stored_by_name)
         # A parameter that already has its checkpoint's dtype is loaded as a view of the file.
         sizes: Counter[torch.dtype] = Counter()
@@ -139,9 +148,30 @@ class LowBitQuantizer(HfQuantizer):
             require_finite(model)
         else:
             config, self.converted_here = self.quantization_config, True
-            convert_model(model, config, tokenizer, documents, self.owns_sources, frozenset(fresh))
+            spill, self.spill = self.spill, None
+            with nullcontext() if spill is None else closing(spill):
+                convert_model(
+                    model, config, tokenizer, documents, self.owns_sources, frozenset(fresh), spill
+                )
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in fresh and parameter.is_floating_point())
+
+    def _plan_reading(
+        self, model: Any, stored: dict[str, torch.Tensor], files: list[str], may_stay_on_disk: bool
+    ) -> None:
+        """A save is read into memory now, unless it is a mixture that does not fit."""
+        size = sum(tensor.nbytes for tensor in stored.values())
+        experts = stored_expert_bytes(model, stored) if files else 0
+        self.pages_experts = experts > 0 and not stays_in_memory(size)
+        if may_stay_on_disk:
+            return
+        require_memory(self.source_name, size - experts if self.pages_experts else size)
+        if self.pages_experts:
+            warn_of_paging(self.source_name, size)
+            return
+        for file in files:
+            if TABLE_FILE_MARK not in os.path.basename(file):
+                cache_in_huge_pages(file, is_cached=False)
 
     def _map_tables(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
         """transformers then finds no parameter for their shards, and leaves them unread."""
@@ -202,6 +232,8 @@ class LowBitQuantizer(HfQuantizer):
                 module = model.get_submodule(owner)
                 try:
                     if shape := self.stack_shapes.get((module, attribute)):
+                        if self.pages_experts:
+                            mark_paged(parameter)
                         install_packed_stack(module, attribute, parameter, shape)
                     else:
                         install_packed(module, parameter)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checkpoints.spill import Spill
 from ..formats import Format, PackedWeight, packed_shape
 from ..formats.rounded import RoundedMatrix, joined, made_alike
 from ..kernels.experts import padded_rows
@@ -31,6 +32,8 @@ class Weight:
     input_name: str
     # The user chose the format, so no rule or budget may change it.
     is_pinned: bool = False
+    # Where it goes once it is packed. None: it stays in memory.
+    spill: Spill | None = None
 
     def __post_init__(self) -> None:
         self.attribute = self.name.rpartition(".")[2]
@@ -75,7 +78,8 @@ class Weight:
         )
 
     def install(self, packed: PackedWeight) -> None:
-        parameter = nn.Parameter(packed.data, requires_grad=False)
+        data = packed.data if self.spill is None else self.spill.keep(packed.data)
+        parameter = nn.Parameter(data, requires_grad=False)
         for module in self.modules:
             if self.is_stack:
                 install_packed_stack(module, self.attribute, parameter, self.shape)
