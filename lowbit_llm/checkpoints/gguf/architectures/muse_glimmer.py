@@ -53,6 +53,7 @@ def _add_empty_tower(top: Block) -> None:
 
 
 def muse_glimmer(get: Metadata) -> Layout:
+    get.require("embedding_length", get.columns("token_embd.weight"))  # it sizes the empty tower
     settings, theta = windows(get, 4), read_rope(get)["rope_theta"]
     settings |= {
         "layer_rope_theta": [theta * ("sliding" in kind) for kind in settings["layer_types"]],
