@@ -92,7 +92,9 @@ def test_a_stale_table_that_only_generate_uses(monkeypatch):
     monkeypatch.setattr(
         RotarySource,
         "_tables",
-        lambda self, positions: honest(self, [min(p, 230) for p in positions]),
+        lambda self, runs: honest(
+            self, [range(min(p, 230), min(p, 230) + 1) for r in runs for p in r]
+        ),
     )
     first = failures(low_bit_model())["long generation"]
     assert (first.layer, first.position) == ("the cache of model.layers.0", 231)

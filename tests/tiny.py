@@ -90,7 +90,8 @@ def float_model(model_type="llama", seed=0, **overrides):
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
         for name, parameter in model.named_parameters():
-            if name.endswith(".A_log"):  # from a memory of 100 tokens to one of 1
+            # From a memory of 100 tokens to one of 1.
+            if name.endswith(".A_log") and parameter.dim() == 1:
                 parameter.copy_(torch.linspace(-5, -0.5, len(parameter)))
             # Gemma 4 leaves it to this norm to scale the scores.
             if name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
