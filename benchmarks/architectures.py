@@ -4,7 +4,8 @@ usage: python benchmarks/architectures.py [MODEL_TYPE ...]
 
 Our logits, for a prompt and for steps on its cache, are compared with stock transformers' on the
 dequantized weights. Some random models amplify the int8 rounding of activations past the limit.
-Unless they are fused, those may instead match almost exactly on the back end that does not round.
+Those may instead match almost exactly on the back end that does not round or, if they are fused,
+be about as far off as the stock model is when it rounds its activations.
 """
 
 import copy
@@ -22,8 +23,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lowbit_llm
+from lowbit_llm.verify.reference import dequantized_twin, round_inputs
 
 LIMIT, UNROUNDED_LIMIT = 0.05, 0.005
+AMPLIFIES = "matches but for rounded activations"
 MOST_PARAMETERS = 30e6
 IDS = torch.randint(3, 256, (1, 12), generator=torch.Generator().manual_seed(0))
 
@@ -55,6 +58,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4, "state_size": 16},
+    "param2moe": {"num_experts_per_tok": 4},  # all of them, since its router has a near tie
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -109,7 +113,11 @@ def save_tiny(model_type: str, folder: str) -> bool:
                 if auto.from_config(copy.deepcopy(config)).num_parameters() > MOST_PARAMETERS:
                     continue
             torch.manual_seed(0)
-            auto.from_config(config, dtype=torch.float32).save_pretrained(folder)
+            model = auto.from_config(config, dtype=torch.float32)
+            for name, parameter in model.named_parameters():
+                if name.endswith("router.gate.weight"):  # with zeros, all experts would tie
+                    parameter.data.normal_(std=0.02)
+            model.save_pretrained(folder)
             if _logits(auto.from_pretrained(folder), [5, 6, 7]).isfinite().all():
                 return True
         except Exception:
@@ -138,11 +146,14 @@ def outcome(model_type: str) -> tuple[str, str]:
         if (error := (ours - expected).norm() / expected.norm()) < LIMIT:
             return "matches", f"{error:.3f}"
         if any(layer.fused for layer in lowbit_llm.explain(model).layers):
-            return "WRONG", f"{error:.3f}"  # the other back end says nothing about fused layers
+            # The other back end says nothing about fused layers.
+            round_inputs(rounding := dequantized_twin(model), True)
+            noise = (_logits(rounding, forced) - expected).norm() / expected.norm()
+            return AMPLIFIES if error < 1.5 * noise else "WRONG", f"{error:.3f}, {noise:.3f}"
         with mock.patch.dict(os.environ, LOWBIT_BACKEND="torch"):
             ours = _logits(auto.load_low_bit(f"{folder}/saved", optimize_model=False), forced)
         unrounded = (ours - expected).norm() / expected.norm()
-        verdict = "matches without rounded activations" if unrounded < UNROUNDED_LIMIT else "WRONG"
+        verdict = AMPLIFIES if unrounded < UNROUNDED_LIMIT else "WRONG"
         return verdict, f"{error:.3f}, {unrounded:.4f}"
 
 

@@ -245,6 +245,17 @@ def test_an_option_of_none_means_the_configs():
     assert len(model(random_ids(1, 4)).hidden_states) == 3
 
 
+def test_verify_gives_bamba_its_positions():
+    assert lowbit_llm.verify(converted(float_model("bamba")), long_tokens=128).passed
+
+
+@torch.no_grad()
+def test_a_row_of_several_sequences_is_left_to_transformers():
+    model = low_bit_model("llama")
+    model(random_ids(1, 4), seq_idx=torch.tensor([[0, 0, 1, 1]]))
+    assert not any(last_call_was_fused(model))
+
+
 @pytest.mark.parametrize("family, fields", CASES)
 @torch.no_grad()
 def test_fused(family, fields, exact_twins, cheap_drafts, tmp_path):

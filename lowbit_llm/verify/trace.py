@@ -90,6 +90,10 @@ def trace(
             span = slice(span.stop, span.stop + size)
             count = max(0, span.stop - max(span.start, first_logits))
             options = {cache_argument: cache, **last_logits_only(model, count)}
+            if model.config.model_type == "bamba":  # its own forward counts each chunk from zero
+                options["position_ids"] = torch.arange(span.start, span.stop, device=ids.device)[
+                    None
+                ]
             output = model(ids[:, span], use_cache=use_cache, **options)
             logits.append(output.logits[:, output.logits.shape[1] - count :])
             cache = output.get(cache_argument)
