@@ -134,17 +134,20 @@ def exact_twins(monkeypatch):
     def remembering(heads, pack=latent._in_int8):
         rows = F.pad(heads, (0, 0, 0, -heads.shape[1] % 16)).flatten(0, 1)
         weight = pack(heads)
-        unrounded[weight] = rows[: weight.rows]
+        unrounded[weight.data.data_ptr()] = weight, rows  # held, so that its address stays its own
         return weight
 
     def linear(weight, inputs):
-        return F.linear(
-            inputs, unrounded[weight] if weight in unrounded else operations.decode(weight)
-        )
+        if (rows := unrounded.get(weight.data.data_ptr())) is None:
+            return F.linear(inputs, operations.decode(weight))
+        return F.linear(inputs, rows[1][weight.first_row :][: weight.rows])
+
+    def cache(step, place, *fields):
+        step.stores |= {(place, index): new for index, new in enumerate(fields)}
 
     monkeypatch.setattr(latent, "_in_int8", remembering)
     monkeypatch.setattr(reference, "linear", linear)
-    monkeypatch.setattr(twins, "_as_cached", lambda heads, int8: heads)
+    monkeypatch.setattr(twins.TwinStep, "cache", cache)
 
 
 def converted(model):
