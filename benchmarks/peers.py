@@ -16,22 +16,32 @@ def output_of(*command: object) -> str:
 
 
 def run_llama_batched(
-    tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int, streams: int = 1
+    tools: Path,
+    file: Path,
+    threads: int,
+    repack: int,
+    prompt: int,
+    new: int,
+    streams: int = 1,
+    placement: str = "",
 ) -> Figures:
     """This tool times the prefill and the decode after it in a single pass."""
     options = f"-c {streams * (prompt + 256)} -npp {prompt} -ntg {new} -npl {streams} -t {threads}"
-    options += f" --output-format jsonl {'--repack' if repack else '--no-repack'}"
+    options += f" --output-format jsonl {'--repack' if repack else '--no-repack'} {placement}"
     lines = output_of(tools / "llama-batched-bench", "-m", file, *options.split())
     result = json.loads(lines[lines.index("{") : lines.rindex("}") + 1])
     return {"prefill": result["speed_pp"], "decode": result["speed_tg"]}
 
 
-def run_llama(tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int) -> Figures:
+def run_llama(
+    tools: Path, file: Path, threads: int, repack: int, prompt: int, new: int, placement: str = ""
+) -> Figures:
+    """`placement` holds options such as -ngl."""
     if prompt > 1 and new > 2:
-        return run_llama_batched(tools, file, threads, repack, prompt, new)
+        return run_llama_batched(tools, file, threads, repack, prompt, new, 1, placement)
     model = "-m", file, "-t", threads
     kind, sizes = ("prefill", f"-p {prompt} -n 0") if prompt > 1 else ("decode", f"-p 0 -n {new}")
-    options = f"{sizes} --repack {repack} -r 1 -o json"
+    options = f"{sizes} --repack {repack} -r 1 -o json {placement}"
     return {
         kind: json.loads(output_of(tools / "llama-bench", *model, *options.split()))[0]["avg_ts"]
     }

@@ -3,11 +3,13 @@
 usage: python benchmarks/random_model.py SHAPE FOLDER TOKENIZER
 """
 
+import functools
 import json
 import re
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,6 +17,7 @@ from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 WINDOW, FULL = "sliding_attention", "full_attention"
+_STRETCH = 1 << 22
 
 # A cut shape keeps the released widths, heads, windows and experts per token. Its vocabulary is cut
 # as much as its depth, which keeps the head's share of the bytes that a token reads.
@@ -23,6 +26,15 @@ SHAPES = {
     "glm-6b": transformers.GlmConfig(
         vocab_size=65024, num_hidden_layers=28, pad_token_id=0, eos_token_id=2
     ),
+    # Llama 3.1 8B's.
+    "llama-8b": transformers.LlamaConfig(
+        vocab_size=128256,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    ),
+    "qwen3.5-9b": transformers.Qwen3_5TextConfig(),
+    "qwen3.5-35b-a3b": transformers.Qwen3_5MoeTextConfig(),
     "qwen3-moe-3b": transformers.Qwen3MoeConfig(
         vocab_size=49152,
         num_hidden_layers=9,
@@ -145,8 +157,8 @@ def save_tokenizer(name: str, vocab_size: int, folder: Path) -> None:
     path.write_text(json.dumps(tokenizer))
 
 
-def checkpoint_entries(model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:
-    """The tensors of a model on the meta device, under the names that its checkpoints use.
+def random_entries(model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The tensors of a model on the meta device.
 
     Norms, decays and hash constants get their initial values. Matrices and biases stay empty.
     """
@@ -158,41 +170,56 @@ def checkpoint_entries(model: transformers.PreTrainedModel) -> dict[str, torch.T
     entries = model.state_dict()
     if model.config.tie_word_embeddings:
         del entries["lm_head.weight"]
-    return revert_weight_conversion(model, entries)
+    return entries
+
+
+@functools.cache
+def _pool(device: str) -> torch.Tensor:
+    return (torch.randn(2 * _STRETCH) / 50).bfloat16().to(device)
+
+
+def filled(config: Any, name: str, entry: torch.Tensor, device: str = "cpu") -> torch.Tensor:
+    """Drawing billions of numbers takes minutes, so a matrix is made of stretches of one pool."""
+    if not entry.is_meta:
+        return entry.to(device)
+    tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device)
+    for stretch in tensor.view(-1).split(_STRETCH):
+        start = int(torch.randint(_STRETCH, ()))
+        stretch.copy_(_pool(device)[start : start + len(stretch)])
+    # Routers spread their choices if a token outweighs what the layers add to all tokens alike.
+    if re.search(r"(embed_tokens|embeddings)\.weight", name) and not config.tie_word_embeddings:
+        tensor *= 100
+    return tensor
+
+
+def empty_model(config: Any) -> transformers.PreTrainedModel:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
+    return model
+
+
+def model_in_memory(config: Any, device: str = "cpu") -> transformers.PreTrainedModel:
+    model = empty_model(config)
+    entries = {name: filled(config, name, t, device) for name, t in random_entries(model).items()}
+    model.load_state_dict(entries, strict=False, assign=True)
+    model.tie_weights()
+    return model.to(device).eval()
 
 
 def main() -> None:
     config, folder = SHAPES[sys.argv[1]], Path(sys.argv[2])
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    config.architectures = [type(model).__name__]
+    model = empty_model(config)
     config.save_pretrained(folder)
     save_tokenizer(sys.argv[3], config.vocab_size, folder)
-    entries = checkpoint_entries(model)
-
-    # Drawing billions of numbers takes minutes, so each matrix is some stretch of one pool.
-    largest = max(tensor.shape[-2:].numel() for tensor in entries.values())
-    pool = (torch.randn(largest + (1 << 20)) / 50).bfloat16()
-
-    def fill(name: str, entry: torch.Tensor) -> torch.Tensor:
-        if not entry.is_meta:
-            return entry
-        tensor = torch.empty(entry.shape, dtype=entry.dtype)
-        for matrix in tensor.view(-1, entry.shape[-2:].numel()):
-            start = int(torch.randint(1 << 20, ()))
-            matrix.copy_(pool[start : start + len(matrix)])
-        # Routers spread their choices if a token outweighs what the layers add to all tokens alike.
-        if re.search(r"(embed_tokens|embeddings)\.weight", name) and not config.tie_word_embeddings:
-            tensor *= 100
-        return tensor
-
+    entries = revert_weight_conversion(model, random_entries(model))
     layers = defaultdict(list)
     for name in entries:
         layers[tuple(re.findall(r"layers\.\d+", name))].append(name)
     files = {}
     for number, names in enumerate(layers.values()):
         file = f"model-{number:05}.safetensors"
-        tensors = {name: fill(name, entries[name]) for name in names}
+        tensors = {name: filled(config, name, entries[name]) for name in names}
         save_file(tensors, folder / file, {"format": "pt"})
         files |= dict.fromkeys(names, file)
     index = {"metadata": {}, "weight_map": files}
