@@ -70,7 +70,8 @@ class ExpertsRun {
                        sorted_.busy + experts_at, sorted_.next_slot + experts_at};
     sorted.sort(experts, routing, tokens);
     const Stack gate_up{experts.gate_up, (1 + experts.has_up) * width}, down{experts.down, size};
-    if (gate_up.all.is_paged) {
+    // A prompt reads most experts in order, which the system's own read-ahead does more cheaply.
+    if (gate_up.all.is_paged && 2 * sorted.busy_count <= experts.count) {
       worker.share(sorted.busy_count, [&](int64_t index) { gate_up.fetch(sorted.busy[index]); });
       const Range own = worker.own(sorted.busy_count);
       for (int64_t index = own.begin; index < own.end; ++index) down.fetch(sorted.busy[index]);
