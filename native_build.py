@@ -25,7 +25,7 @@ ARM_ISAS = ("neon_i8mm", "neon_dotprod", "neon", "portable")
 # As LOWBIT_PACKED_TILES_OF says in the instruction set's header.
 _PACKED_TILES_OF = {"amx": "avx512_vnni"}
 _CPU_PROBE = ("cpu_x86", "cpu_other")
-_RUNTIME = ("api", "pool_openmp", "pool_own", "scratch", "team")
+_RUNTIME = ("api", "link", "pool_openmp", "pool_own", "scratch", "team")
 
 # Each instruction set chooses its own target in its header. Contraction would change the bits.
 FLAGS = (

@@ -15,8 +15,10 @@ from ..state.layout import ConvHistory, DeltaState, KVPlace, RecurrentPlace, Sca
 from .operands import (
     Attention,
     Experts,
+    ExpertShare,
     Linear,
     Norm,
+    Part,
     Slice,
     has_heads,
     is_plain,
@@ -367,12 +369,16 @@ class RoutedExperts(Op):
     experts: Experts
     destination: Slice
     accumulate: bool = False
+    share: ExpertShare | None = None
 
     def check(self) -> None:
         size = self.experts.hidden_size
         self.experts.check()
         require(is_plain(self.source, size) and is_plain(self.destination, size), "experts")
         require(is_plain(self.routing, 2 * self.experts.per_token), "experts")
+        if share := self.share:
+            require(0 <= share.first <= share.end <= self.experts.count, "experts")
+            require(size <= share.link.board_floats, "experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -383,6 +389,23 @@ class Select(Op):
 
     def check(self) -> None:
         require(self.buffers > 0, "buffers")
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Op):
+    """Between the ranks of a split model, which all run it. Afterwards each has every part."""
+
+    link: Any  # a structs.Link
+    parts: tuple[Part, ...]
+
+    width = property(lambda self: sum(part.size for part in self.parts))
+
+    def slices(self) -> list[Slice]:
+        return [Slice(part.buffer, part.offset, part.size) for part in self.parts]
+
+    def check(self) -> None:
+        if not 0 < self.width <= self.link.board_floats:
+            raise ValueError(f"ranks cannot exchange {self.width} numbers for one token")
 
 
 # They write to a sequence's stores, and so need all its tokens.

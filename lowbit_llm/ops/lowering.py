@@ -107,6 +107,10 @@ class Segment:
             return float_pointer(value, *value.shape)
         if kind is structs.Matrix:
             return self._matrix(value)
+        if kind is ctypes.POINTER(structs.Link):
+            return ctypes.pointer(value)
+        if kind is ctypes.POINTER(structs.Part):
+            return self._lower(structs.Part * len(value), value)
         if issubclass(kind, ctypes.Array):
             return kind(*(self._lower(kind._type_, each) for each in value))
         if not issubclass(kind, ctypes.Structure):
@@ -127,6 +131,6 @@ class Segment:
         matrix = weight.to_struct()
         matrix.bias = self._lower(ctypes.c_void_p, linear.bias)
         if linear.lora is not None:
-            matrix.adapter, tensors = describe_lora(matrix, *linear.lora)
+            matrix.adapter, tensors = describe_lora(matrix, *linear.lora, linear.lora_peak)
             self._kept_alive += tensors
         return matrix

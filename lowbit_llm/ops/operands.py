@@ -1,6 +1,7 @@
 """What ops are made of: columns of buffers, weights, norms, and descriptions of stores."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,6 +81,7 @@ class Linear:
     weight: PackedWeight | None  # None while the model is still to be converted
     bias: torch.Tensor | None = None
     lora: tuple[torch.Tensor, torch.Tensor] | None = None  # down and up
+    lora_peak: float | None = None  # for some of a weight's rows: the largest |up| of them all
 
 
 def take_and_give(weights: tuple[Linear, ...], inputs: int, outputs: int) -> bool:
@@ -165,3 +167,20 @@ class Experts:
             require(stack.bias is None or stack.bias.shape == (self.count, rows), "experts")
         require(self.gate_up.columns == self.hidden_size, "experts")
         require(0 < self.per_token <= self.count, "experts")
+
+
+class ExpertShare(NamedTuple):
+    """This rank computes the experts [first, end), and gets the others' outputs over the link."""
+
+    link: Any  # a structs.Link
+    first: int
+    end: int
+
+
+class Part(NamedTuple):
+    """Columns of a buffer that one rank has computed."""
+
+    buffer: int
+    offset: int
+    size: int
+    rank: int

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu.h"
+#include "link.h"
 #include "target.h"
 #include "team.h"
 
@@ -134,6 +135,11 @@ int lowbit_profile(int, int, OpCost* costs) {
 
 int lowbit_pin_workers(int isa, int threads, const uint8_t* masks, int64_t mask_bytes) {
   return on_target(isa, [&](const Target&) { pin_workers(threads, masks, mask_bytes); });
+}
+
+int lowbit_meet(int, int, Link* link, int64_t floats) {
+  meet(*link, floats);
+  return kOk;
 }
 
 int lowbit_read_memory(int isa, int threads, const uint8_t* data, int64_t bytes) {

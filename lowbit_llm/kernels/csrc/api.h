@@ -79,6 +79,8 @@ LOWBIT_API int lowbit_profile(int isa, int threads, OpCost* costs);
 // From now on, each worker of this thread's calls stays on the CPUs whose bits are set in its row
 // of masks [threads][mask_bytes].
 LOWBIT_API int lowbit_pin_workers(int isa, int threads, const uint8_t* masks, int64_t mask_bytes);
+// Ends a round in which the caller has written to the first `floats` of the link's next board.
+LOWBIT_API int lowbit_meet(int isa, int threads, Link* link, int64_t floats);
 
 // The machine's limits, for benchmarks: reads `bytes` once with prefetch; runs `steps` steps of
 // register-only int8 multiplies on each thread and reports how many multiply-adds that made.

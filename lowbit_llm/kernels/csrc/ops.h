@@ -10,6 +10,7 @@ constexpr int kMaxPools = 4;
 constexpr int kMaxMatrices = 4;
 constexpr int kMaxTaps = 16;
 constexpr int kStateColumns = 16;  // value columns of a recurrent state that are stored together
+constexpr int kArrivalStride = 16;  // so that each rank writes to cache lines of its own
 
 // Buffers are [tokens][width]. These three are the caller's, and the others are working memory.
 constexpr int kHiddenBuffer = 0;
@@ -73,6 +74,31 @@ struct Experts {
   Activation activation;
   int32_t has_up;
   int32_t scales_input;  // an expert's share multiplies its input instead of its output
+};
+
+// What joins the ranks of a split model. In a round, each writes its parts to a board, waits for the
+// others, and reads theirs. Rounds alternate between two boards, so one barrier in each is enough.
+struct Link {
+  float* boards;  // [2][board_floats]
+  int64_t board_floats;
+  // [ranks][kArrivalStride]: the last round that each rank has written. With null, the boards are
+  // not shared memory, and `wait` sends and receives their used floats.
+  int64_t* arrivals;
+  void* wait;  // void(), called for as long as a rank is late. It may set `has_failed`.
+  int64_t round, used_floats;
+  int32_t rank, ranks;
+  int32_t has_failed;  // rounds then end at once, and leave the other ranks' parts undefined
+};
+
+// The experts [first, end) that this rank computes. Without a link: all.
+struct ExpertShare {
+  Link* link;
+  int32_t first, end;
+};
+
+// Columns of a buffer that one rank has computed.
+struct Part {
+  int32_t buffer, offset, size, rank;
 };
 
 // Which two columns of a head turn together.
@@ -227,6 +253,14 @@ struct RoutedExperts {
   Experts experts;
   Slice destination;
   int32_t accumulate;
+  ExpertShare share;
+};
+
+// Afterwards every rank has all parts.
+struct Gather {
+  Link* link;
+  const Part* parts;
+  int32_t parts_count, width;  // the parts' sizes together, which fit a board
 };
 
 struct Select {
@@ -252,6 +286,7 @@ enum class OpKind : int32_t {
   kRoute,
   kRoutedExperts,
   kSelect,
+  kGather,
 };
 
 struct Op {

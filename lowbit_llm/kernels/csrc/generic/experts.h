@@ -17,7 +17,9 @@ struct SortedSlots {
   int32_t* next_slot;  // [experts]
   int32_t count = 0, busy_count = 0, most_of_one_expert = 0;
 
-  void sort(const Experts& experts, const Heads& routing, int64_t tokens) {
+  // The slots of this rank's experts come first, and only those are counted.
+  void sort(const Experts& experts, const ExpertShare& share, const Heads& routing,
+            int64_t tokens) {
     const auto for_each_choice = [&](auto&& visit) {
       for (int32_t token = 0; token < tokens; ++token) {
         const float *shares = routing.row(token), *numbers = shares + experts.per_token;
@@ -27,7 +29,8 @@ struct SortedSlots {
     };
     std::fill_n(next_slot, experts.count, 0);
     for_each_choice([&](int32_t, int32_t expert, float) { ++next_slot[expert]; });
-    for (int32_t expert = 0; expert < experts.count; ++expert) {
+    const int32_t last = share.link ? share.end : experts.count;
+    for (int32_t expert = share.first; expert < last; ++expert) {
       const int32_t own = std::exchange(next_slot[expert], count);
       if (own == 0) continue;
       most_of_one_expert = std::max(most_of_one_expert, own);
@@ -35,6 +38,11 @@ struct SortedSlots {
       for (const int32_t end = count + own; count < end; ++count)
         slots[count].busy_index = busy_count;
       ++busy_count;
+    }
+    for (int32_t expert = 0, next = count; share.link && expert < experts.count; ++expert) {
+      if (expert >= share.first && expert < last) continue;
+      const int32_t others = std::exchange(next_slot[expert], next);
+      next += others;
     }
     int32_t* choice = slot_of;
     for_each_choice([&](int32_t token, int32_t expert, float share) {
@@ -63,12 +71,13 @@ class ExpertsRun {
                 scratch.take<int32_t>(threads * own_experts_)} {}
 
   void run(Worker& worker, const Experts& experts, const Heads& input, const Heads& routing,
-           const Heads& output, bool accumulate, int64_t tokens) const {
+           const Heads& output, bool accumulate, int64_t tokens,
+           const ExpertShare& share = {}) const {
     const int64_t size = experts.hidden_size, width = experts.down.columns;
     const int64_t slots_at = worker.index * own_slots_, experts_at = worker.index * own_experts_;
     SortedSlots sorted{sorted_.slots + slots_at, sorted_.slot_of + slots_at,
                        sorted_.busy + experts_at, sorted_.next_slot + experts_at};
-    sorted.sort(experts, routing, tokens);
+    sorted.sort(experts, share, routing, tokens);
     const Stack gate_up{experts.gate_up, (1 + experts.has_up) * width}, down{experts.down, size};
     // A prompt reads most experts in order, which the system's own read-ahead does more cheaply.
     if (gate_up.all.is_paged && 2 * sorted.busy_count <= experts.count) {
@@ -86,6 +95,13 @@ class ExpertsRun {
     project_slots(worker, down, sorted,
                   ReadGated{wide_, wide_stride_, width, experts.activation, experts.has_up != 0},
                   narrow_, narrow_stride_);
+    if (share.link) {
+      const int64_t choices = tokens * experts.per_token;
+      all_gather(worker, *share.link, choices, size, [&](int64_t choice, auto&& visit) {
+        const int64_t slot = sorted.slot_of[choice];
+        visit(narrow_ + slot * narrow_stride_, size, slot < sorted.count);
+      });
+    }
 
     // In the order of the token's own choices, which no other token can change.
     const RowShape shape{1, size, size * experts.per_token};
@@ -128,6 +144,7 @@ class ExpertsRun {
   template <class Read>
   void project_slots(Worker& worker, const Stack& stack, const SortedSlots& sorted,
                      const Read& read, float* output, int64_t stride) const {
+    if (sorted.count == 0) return;
     const int64_t groups = group_count(stack.all), tiles = divide_up(stack.rows, kTileRows);
     const int64_t groups_per_expert = groups * sorted.count / sorted.busy_count;
     // With few tokens, whoever multiplies some of an expert's rows rounds its input too.

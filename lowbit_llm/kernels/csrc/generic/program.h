@@ -24,6 +24,7 @@ LOWBIT_INLINE void with_arguments(const Op& op, Visit&& visit) {
     LOWBIT_OP(Route)
     LOWBIT_OP(RoutedExperts)
     LOWBIT_OP(Select)
+    LOWBIT_OP(Gather)
 #undef LOWBIT_OP
   }
 }
@@ -288,7 +289,7 @@ class ProgramRun {
         std::copy_n(routing.row(token), routing.size, find(router.routing).row(token));
     }
     experts_.run(worker, op.experts, find(op.source), routing, find(op.destination), op.accumulate,
-                 batch.tokens);
+                 batch.tokens, op.share);
     return true;
   }
 
@@ -373,7 +374,16 @@ class ProgramRun {
 
   void run(Worker& worker, const RoutedExperts& op, const Batch& batch) const {
     experts_.run(worker, op.experts, find(op.source), find(op.routing), find(op.destination),
-                 op.accumulate, batch.tokens);
+                 op.accumulate, batch.tokens, op.share);
+  }
+
+  void run(Worker& worker, const Gather& op, const Batch& batch) const {
+    all_gather(worker, *op.link, batch.tokens, op.width, [&](int64_t token, auto&& visit) {
+      for (const Part* part = op.parts; part < op.parts + op.parts_count; ++part) {
+        const auto [values, stride] = buffers_[part->buffer];
+        visit(values + token * stride + part->offset, part->size, part->rank == op.link->rank);
+      }
+    });
   }
 
   void run(Worker& worker, const Select& op, Batch& batch) const {

@@ -1,6 +1,7 @@
 // Every kernel but the tiles of the multiplies and of attention.
 #include <chrono>
 
+#include "../link.h"
 #include "../read_ahead.h"
 #include "../scratch.h"
 #include "../target.h"
@@ -27,6 +28,7 @@ namespace {
 #include "../generic/attention.h"
 #include "../generic/indexer.h"
 #include "../generic/routing.h"
+#include "../generic/all_gather.h"
 #include "../generic/experts.h"
 #include "../generic/convolution.h"
 #include "../generic/recurrent.h"
