@@ -21,6 +21,7 @@ _OVERRIDDEN = {
     (GenerationMixin, "_sample"): "generate runs transformers' slower loop, without drafts",
     (GenerationMixin, "_assisted_decoding"): "draft models run in transformers' slower loop",
     (GenerationMixin, "_get_logits_processor"): "NaN logits are not always refused",
+    (GenerationMixin, "_get_stopping_criteria"): "ranks may disagree about max_time",
     (GenerationMixin, "_prepare_generation_config"): "a checkpoint's use_cache=False holds",
     (GenerationMixin, "_prepare_cache_for_generation"): "unfused layers use transformers' cache",
     (PreTrainedModel, "_adjust_missing_and_unexpected_keys"): "unused tensors are not refused",

@@ -10,7 +10,7 @@ from ..generation.mtp import mtp_layer_of
 from ..generation.mtp_cache import mtp_cache_of
 from ..generation.mtp_drafter import mtp_cache_size
 from ..generation.runner import runner_for
-from ..generation.runtime import LanguageModel
+from ..generation.runtime import LanguageModel, runtime_of
 from ..generation.stream import Stream
 from ..kernels.structs import PAGE_TOKENS
 from ..nn.stock_state import StockState
@@ -37,6 +37,8 @@ class CachePool:
             read_prompts(runner, [Stream(runner, sample, sample.state, [0] * PAGE_TOKENS)])
         self._model_bytes = _by_page(sample.state.nbytes)
         self.budget = available_bytes() // 4 if budget is None else budget
+        if budget is None and (ranks := runtime_of(model).ranks):
+            self.budget = ranks.agreed("a cache budget", self.budget // ranks.size)
         if self.bytes_for(1) > self.budget:
             raise ValueError(
                 f"A cache budget of {self.budget} bytes is too small for this model. Give at least "

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ..batching.job import Completion, Job, Listener, check_prompt, decode_continuation, plan_reply
 from ..batching.scheduler import Scheduler
 from ..generation.images import NO_IMAGES
+from ..generation.runtime import runtime_of
 from ..kernels.chunks import CHUNK_TOKENS
 from ..quantize.config import size_in_bytes
 from ..replies.fingerprint import fingerprint
@@ -97,6 +98,8 @@ def generate_many(
         raise TypeError("prompts must be a list. Pass [prompt] for a single one.")
     prompts = list(prompts)
     seeds, dialect = _seeds(seed, len(prompts)), dialect_with_images(model, tokenizer)
+    if ranks := runtime_of(model).ranks:
+        seeds = ranks.agreed("the seeds of generate_many", list(map(int, seeds)))
     tokenizer, identity = dialect.tokenizer, cache(lambda: fingerprint(model))
     for_generate, for_template = split_options(options)
     if for_template and all(isinstance(prompt, str) for prompt in prompts):

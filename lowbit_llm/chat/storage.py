@@ -107,7 +107,7 @@ def save_chat(
     path: Path, state: dict[str, Any], model: LanguageModel, cache: ChatCache | None
 ) -> None:
     """`state` must have a copy of the history, which is changed."""
-    identity, tensors = fingerprint(model), _take_pictures(state["history"])
+    identity, tensors = fingerprint(model, is_for_a_file=True), _take_pictures(state["history"])
     record = {"version": VERSION, **state, "fingerprint": identity._asdict(), "cache": None}
     if (
         cache is not None
@@ -229,7 +229,7 @@ def load_chat(
     if history_only:
         return state, None
 
-    saved, current = record["fingerprint"], fingerprint(model)
+    saved, current = record["fingerprint"], fingerprint(model, is_for_a_file=True)
     check_same_model(saved, current, f"To go on with {path} here, pass history_only=True.")
     # The cache of version 1 has no checksum, and is from an older release's kernels.
     if saved != current or record["version"] == 1:

@@ -167,6 +167,8 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
         options["gguf_file"] = source if Path(source).is_file() else None
     if "kv_cache" in arguments:
         options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
+    if vars(arguments).get("ranks", 1) > 1:
+        options["tp_plan"] = "auto"
     if "quality" in arguments:
         options |= {
             name: vars(arguments)[name] for name in ("calibration", "quality", "memory_budget")

@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 
 from ..quantize.config import size_in_bytes
-from . import loading
+from . import loading, ranks
 from .terminal import note
 
 
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser)
     loading.add_running_arguments(parser)
     loading.add_drafting_arguments(parser)
+    ranks.add_arguments(parser)
     add, count = parser.add_argument, loading.at_least
     add("--host", default="127.0.0.1", help="default: this machine only")
     add("--port", type=count(0), default=8000, help="0 picks a free one (default: 8000)")
@@ -51,6 +52,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if ranks.own_rank(arguments):
+        ranks.follow(arguments)
+        return
     try:
         from ..serve.app import Settings, create_app
         from ..serve.connections import Server
@@ -69,8 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.prefill_tokens,
     )
     # Before the model loads, so that a port in use shows at once. Clients wait until it has.
-    with listen(arguments.host, arguments.port) as listener:
-        model, tokenizer = loading.load_generator(arguments)
+    with listen(arguments.host, arguments.port) as listener, ranks.generator(arguments) as loaded:
+        model, tokenizer = loaded
         settings.drafting = loading.drafting_options(arguments, tokenizer)
         app = create_app(model, tokenizer, settings)
         host = f"[{arguments.host}]" if listener.family == socket.AF_INET6 else arguments.host

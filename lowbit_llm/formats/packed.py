@@ -22,7 +22,7 @@ VERSION = 1
 _MAGIC = b"LBIT"
 _DESCRIPTION = Struct("<4sI16sQQI")  # magic, version, format, rows, columns, has an order
 _CHECKSUMS = Struct("<IQQ")  # of the input scales and order; of the panels, twice
-_HEADER_BYTES = _DESCRIPTION.size + _CHECKSUMS.size
+HEADER_BYTES = _DESCRIPTION.size + _CHECKSUMS.size
 
 
 def _section_bytes(format: Format, rows: int, columns: int, ordered: bool) -> tuple[int, int]:
@@ -33,7 +33,7 @@ def _section_bytes(format: Format, rows: int, columns: int, ordered: bool) -> tu
 
 def packed_shape(format: Format, rows: int, columns: int, ordered: bool = False) -> tuple[int, int]:
     """The bytes run straight through; the first dimension is `rows` because tying reads it."""
-    return rows, -(-(_HEADER_BYTES + sum(_section_bytes(format, rows, columns, ordered))) // rows)
+    return rows, -(-(HEADER_BYTES + sum(_section_bytes(format, rows, columns, ordered))) // rows)
 
 
 class _Memo:
@@ -99,9 +99,9 @@ class PackedWeight:
             _MAGIC, VERSION, format.name.encode(), rows, columns, ordered
         )
         input_bytes, panel_bytes = _section_bytes(format, rows, columns, ordered)
-        data[: _HEADER_BYTES + input_bytes] = data[_HEADER_BYTES + input_bytes + panel_bytes :] = 0
+        data[: HEADER_BYTES + input_bytes] = data[HEADER_BYTES + input_bytes + panel_bytes :] = 0
         data.numpy()[: _DESCRIPTION.size] = np.frombuffer(description, np.int8)
-        inputs = data[_HEADER_BYTES:][:input_bytes].view(1 + ordered, -1)
+        inputs = data[HEADER_BYTES:][:input_bytes].view(1 + ordered, -1)
         scales = inputs[0].view(torch.float32)
         scales[:columns], scales[columns:] = input_scale, 1.0
         if input_order is not None:
@@ -115,11 +115,11 @@ class PackedWeight:
         if (
             not is_bytes
             or (data.is_cpu and not has_own_memory(data))
-            or data.numel() < _HEADER_BYTES
+            or data.numel() < HEADER_BYTES
         ):
             raise ValueError("it is not a packed weight")
         data = data.detach()
-        header = data.view(-1)[:_HEADER_BYTES].cpu().numpy().data
+        header = data.view(-1)[:HEADER_BYTES].cpu().numpy().data
         magic, version, name, rows, columns, ordered = _DESCRIPTION.unpack_from(header)
         if magic != _MAGIC or ordered > 1:
             raise ValueError("its header is damaged")
@@ -133,7 +133,7 @@ class PackedWeight:
             raise ValueError(f"shape {tuple(data.shape)} cannot hold {rows} x {columns} weights")
         order = None
         if ordered:
-            start = _HEADER_BYTES + _section_bytes(format, rows, columns, False)[0]
+            start = HEADER_BYTES + _section_bytes(format, rows, columns, False)[0]
             order = data.view(-1)[start:][: 4 * columns].clone().view(torch.int32)
             if not order.cpu().sort().values.equal(torch.arange(columns, dtype=torch.int32)):
                 raise ValueError("its order of inputs is damaged")
@@ -147,7 +147,7 @@ class PackedWeight:
     @property
     def _panels_at(self) -> int:
         ordered = self.input_order is not None
-        return _HEADER_BYTES + sum(
+        return HEADER_BYTES + sum(
             _section_bytes(self.format, self.first_row, self.columns, ordered)
         )
 
@@ -155,7 +155,7 @@ class PackedWeight:
     def input_scale(self) -> torch.Tensor:
         """float32 [columns, padded to a whole group]."""
         size = 4 * self.groups * GROUP_SIZE
-        return self.data.view(-1)[_HEADER_BYTES:][:size].clone().view(torch.float32)
+        return self.data.view(-1)[HEADER_BYTES:][:size].clone().view(torch.float32)
 
     @property
     def panels(self) -> torch.Tensor:
@@ -170,7 +170,7 @@ class PackedWeight:
     def _checksums(self) -> tuple[int, int, int]:
         sums = self.panels.numpy().view("<u4").sum(1, dtype=np.uint64)
         numbered = sums * np.arange(1, len(sums) + 1, dtype=np.uint64)
-        inputs = self.data.numpy().reshape(-1)[_HEADER_BYTES : self._panels_at]
+        inputs = self.data.numpy().reshape(-1)[HEADER_BYTES : self._panels_at]
         return zlib.crc32(inputs.tobytes()), int(sums.sum()), int(numbered.sum())
 
     def seal(self) -> "PackedWeight":
@@ -200,7 +200,7 @@ class PackedWeight:
             self.format.to_struct(),
             self.rows,
             self.columns,
-            start + _HEADER_BYTES,
+            start + HEADER_BYTES,
             None if self.input_order is None else self.input_order.data_ptr(),
             start + self._panels_at,
             None if bias is None else float_pointer(bias, self.rows),

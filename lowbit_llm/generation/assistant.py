@@ -34,6 +34,11 @@ from .runtime import LanguageModel, runtime_of
 
 
 def check_pair(model: LanguageModel, assistant: Any) -> None:
+    if runtime_of(model).ranks:
+        raise ValueError(
+            "Gemma's assistant reads all of the model's KV heads, so it cannot go with tp_plan or "
+            "--ranks. Use lookahead or a draft model."
+        )
     config, own = model.config.get_text_config(decoder=True), assistant.config
     found = config.hidden_size, config.vocab_size
     needed = own.backbone_hidden_size, own.get_text_config().vocab_size

@@ -1,7 +1,7 @@
 """What this package keeps with a model beside its modules, and what it expects of one."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from ..checkpoints.origin import Origin
 from ..nn.extend import Transient
 
 CacheFormat = Literal["float16", "int8"]
+Value = TypeVar("Value")
 
 
 class LanguageModel(nn.Module):
@@ -25,11 +26,21 @@ class LanguageModel(nn.Module):
     get_output_embeddings: Any
 
 
+class Ranks(Protocol):
+    """The processes over which `tp_plan` has split a model."""
+
+    size: int
+
+    def agreed(self, topic: str, own: Value) -> Value:
+        """Rank 0's value, which must be JSON, for what depends on the clock, chance or machine."""
+
+
 @dataclass
 class Runtime:
     origin: Origin | None = None  # None if the weights are in float
     cache_format: CacheFormat | None = None  # None: transformers' own cache
     requires_backend: bool = False  # optimize_model="require"
+    ranks: Ranks | None = None
     mtp_layer: Transient = field(default_factory=Transient)
     for_drafts: Transient = field(default_factory=Transient)  # made from an assistant's weights
     encoded_images: Transient = field(default_factory=Transient)

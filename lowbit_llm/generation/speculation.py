@@ -15,7 +15,7 @@ from .drafters import LONGEST_MATCH, Drafter, DraftModel, DraftRequest, PromptLo
 from .mtp_cache import drop_mtp_cache
 from .mtp_drafter import MtpDrafter
 from .rope import rope_boundary
-from .runtime import LanguageModel
+from .runtime import LanguageModel, Ranks, runtime_of
 from .stream import Stream
 
 _DEFAULT_LENGTH = 11
@@ -78,6 +78,7 @@ class Speculation:
         if self.lookahead == 0 or not (is_fused or self.is_explicit):
             return None
         drafter: Drafter = PromptLookup(self.longest_match)
+        ranks = runtime_of(model).ranks
         if self.use_mtp:
             drafter = MtpDrafter(model, cache)
         elif self.assistant_model is not None and is_assistant(self.assistant_model):
@@ -88,13 +89,16 @@ class Speculation:
             drafter = DraftModel(self.assistant_model, vocabulary)
         # The last token is never fed, and past the boundary a draft would change the rotary tables.
         limit = int(min(max_length - 1, rope_boundary(model.config)[0]))
-        return Speculator(drafter, self.lookahead or _DEFAULT_LENGTH, limit)
+        return Speculator(drafter, self.lookahead or _DEFAULT_LENGTH, limit, ranks)
 
 
 class Speculator:
     """Drafts for one text, and learns how long drafts should be."""
 
-    def __init__(self, drafter: Drafter, longest: int, limit: int) -> None:
+    def __init__(
+        self, drafter: Drafter, longest: int, limit: int, ranks: Ranks | None = None
+    ) -> None:
+        self._ranks = ranks
         self.drafter, self._longest, self._limit = drafter, longest, limit
         self._acceptance = Acceptance()
         self._evidence = self._drafted = self._accepted = 0
@@ -105,7 +109,8 @@ class Speculator:
         self._acceptance.record(self._evidence, self._drafted, self._accepted)
         self._evidence, self._drafted, self._accepted = self.drafter.evidence(tokens), 0, 0
         longest = min(self._longest, self._limit - len(tokens)) if self._evidence else 0
-        return self._acceptance.best_length(self._evidence, price, max(longest, 0))
+        length = self._acceptance.best_length(self._evidence, price, max(longest, 0))
+        return self._ranks.agreed("a draft", length) if self._ranks and longest > 0 else length
 
     def begin_step(self, drafted: int) -> None:
         self._drafted = drafted

@@ -1,6 +1,6 @@
 """The memory of a KV cache, as the kernels address it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from .recycling import recycled_bytes
 from .structs import PAGE_TOKENS
 
 CPU = torch.device("cpu")
+# Each is called with a shared page and its new copy. Other ranks then copy theirs.
+copy_listeners: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
 class PageShape(NamedTuple):
@@ -155,6 +157,8 @@ class Pages:
                 self.pages.append(page)  # kernels read no slot before they have written it
             elif (shared := self.pages[index]) is not None:
                 self.pages[index] = page.copy_(shared)
+                for listener in copy_listeners:
+                    listener(shared, page)
             self._table = None
             self._owned.add(index)
 

@@ -24,6 +24,7 @@ from ..generation.runtime import origin_of, runtime_of
 from ..quantize.config import METHOD, LowBitConfig, Quality, as_low_bit_config
 from ..quantize.request import Placement, Request, requesting
 from ..quantize.texts import Texts, read_texts
+from ..ranks.tp_plan import join_ranks, split_loaded, telling_of_failure
 from .equip import CacheFormat, Optimize, check_options, equip, report_unfused
 
 # transformers has this class under AutoModelForImageTextToText only.
@@ -134,7 +135,8 @@ class _LowBitAuto:
             layer_formats: Formats by part of a weight's name, which may have wildcards.
             memory_budget: The size of all weights, such as "5 GB". Formats are chosen to fill it.
             **kwargs: As for transformers' `from_pretrained`. `quantization_config` may be a
-                LowBitConfig or a BitsAndBytesConfig.
+                LowBitConfig or a BitsAndBytesConfig. `tp_plan="auto"` splits the model over the
+                ranks that torchrun has started.
         """
         source = pretrained_model_name_or_path
         stored = stored_quantization(source, **kwargs)
@@ -169,7 +171,7 @@ class _LowBitAuto:
             "memory_budget": memory_budget,
         }
 
-        request = None
+        request = world = None
         if in_low_bits:
             if kwargs.get("quantization_config") is not None:
                 raise ValueError("Pass either a low-bit format or quantization_config, not both.")
@@ -181,6 +183,7 @@ class _LowBitAuto:
             else:
                 kwargs["quantization_config"] = config
             _drop_dtype(kwargs)
+            world = join_ranks(kwargs, optimize)
             # Hub kernels would replace the forwards that we patch.
             kwargs.setdefault("use_kernels", False)
             name = os.path.abspath(source) if os.path.exists(source) else str(source)
@@ -198,6 +201,8 @@ class _LowBitAuto:
                 tensors,
                 Placement(None, kwargs.pop("max_memory", None), kwargs.pop("offload_folder", None)),
                 may_cut_layers,
+                # Ranks on one machine read all of it between them, so the first brings it in.
+                reads_a_share=world is not None and (world.rank > 0 or not world.shares_memory),
             )
         elif given := [name for name, value in low_bit_only.items() if value is not None]:
             raise ValueError(
@@ -206,12 +211,14 @@ class _LowBitAuto:
         elif optimize is True:
             warnings.warn("Only low-bit layers are fused. Add load_in_4bit=True.", stacklevel=2)
 
-        with requesting(request):
+        with requesting(request), telling_of_failure(world):
             loaded = load(source, *model_args, **kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         if not in_low_bits:
             refuse_stray_scales(source, kwargs, model)
         equip(model, runtime_of(model).origin, optimize, kv_cache)
+        if world is not None:
+            split_loaded(model, world)
         report_unfused(model, optimize)
         return loaded
 

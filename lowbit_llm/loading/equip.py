@@ -30,6 +30,8 @@ from ..quantize.config import METHOD
 from ..quantize.dequantize import unpack_in_place
 from ..quantize.quantizer import LowBitQuantizer
 from ..quantize.request import Request, current_request
+from ..ranks.model import split_model
+from ..ranks.program import Ranks
 from .explain import explain_layers
 from .placement import place
 
@@ -99,6 +101,9 @@ class SavesLowBit(LanguageModel):
             self._lowbit_save(Path(save_directory), kwargs, adapter_alone=False)
 
     def _lowbit_save(self, folder: Path, options: dict[str, Any], adapter_alone: bool) -> None:
+        # On other ranks than 0 transformers writes nothing, which must not replace an earlier save.
+        if not getattr(self, "should_save_on_this_rank", bool)(True):
+            return
         stock_save = super().save_pretrained  # type: ignore[misc]
 
         def save(staging: Path, **options: Any) -> None:
@@ -160,6 +165,8 @@ def equip(
         extend(model, ChatMethods, override=False)
     if optimize and origin is not None:
         fuse(model, int8_cache=kv_cache == "int8", strict=optimize == "require")
+    if isinstance(runtime.ranks, Ranks):
+        split_model(model, runtime.ranks)
     probe_devices(model)
 
 

@@ -97,6 +97,7 @@ class LowBitQuantizer(HfQuantizer):
         self.owns_sources = bool(files or ours)
         # With a device map, what does not fit may stay in its file.
         may_stay_on_disk = self.device_map not in (None, {"": torch.device("cpu")})
+        may_stay_on_disk |= request is not None and request.reads_a_share
         stored_by_name = ours or read_tensors(files, "meta")
         values = cache(lambda: ours or read_tensors(files, "cpu"))
         if self.owns_sources and table_modules(model):

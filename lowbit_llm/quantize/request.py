@@ -30,6 +30,8 @@ class Request:
     placement: Placement = field(default_factory=Placement)
     # The caller has chosen the config or its depth, and so may want only the first layers.
     may_cut_layers: bool = False
+    # This process is a rank that will read only its share of the files.
+    reads_a_share: bool = False
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

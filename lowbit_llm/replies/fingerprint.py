@@ -15,6 +15,7 @@ import transformers
 import xxhash
 from torch import nn
 
+from ..formats.packed import HEADER_BYTES
 from ..generation.runtime import LanguageModel, runtime_of
 from ..kernels.library import active_isa, library_path
 from ..models.vision_wrappers import encoder_modules
@@ -91,7 +92,7 @@ def _portable_digest(tensor: torch.Tensor) -> str:
 
 
 @cache
-def _library_digest() -> str:
+def library_digest() -> str:
     return hashlib.sha256(library_path().read_bytes()).hexdigest()
 
 
@@ -183,22 +184,35 @@ class _Survey:
         return self._configs[id(config)]
 
 
-def _parameter_digests(model: LanguageModel, checksum_by_id: dict[int, str]) -> dict[str, str]:
+def _header_if_packed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1)[:HEADER_BYTES] if tensor.dtype == torch.int8 else tensor
+
+
+def _parameter_digests(
+    model: LanguageModel, tensors: dict[int, torch.Tensor], checksum_by_id: dict[int, str]
+) -> dict[str, str]:
     """Each is kept for as long as the tensor's checksum stays."""
     known = runtime_of(model).weight_digests
     previous, current, digests = known.value or {}, {}, {}
     for name, parameter in model.named_parameters():
         key = checksum_by_id[id(parameter)]
-        digests[name] = current[key] = previous.get(key) or _portable_digest(parameter)
+        digests[name] = current[key] = previous.get(key) or _portable_digest(tensors[id(parameter)])
     known.value = current
     return digests
 
 
-def fingerprint(model: LanguageModel) -> Fingerprint:
-    """Reads every tensor, because a write through `.data` or numpy leaves no other trace."""
-    survey = _Survey(model)
-    contents = checksums(survey.tensors.values())
-    digests = _parameter_digests(model, dict(zip(survey.tensors, contents, strict=True)))
+def fingerprint(model: LanguageModel, is_for_a_file: bool = False) -> Fingerprint:
+    """Reads every tensor, because a write through `.data` or numpy leaves no other trace.
+
+    A rank must leave the others' weights unread. Except for a file, which any process may open, it
+    goes by the checksums in their headers.
+    """
+    survey, ranks = _Survey(model), runtime_of(model).ranks
+    tensors = survey.tensors
+    if ranks and not is_for_a_file:
+        tensors = {key: _header_if_packed(tensor) for key, tensor in tensors.items()}
+    contents = checksums(tensors.values())
+    digests = _parameter_digests(model, tensors, dict(zip(tensors, contents, strict=True)))
     adapters = [
         (name, module.active_adapters, module.disable_adapters, getattr(module, "scaling", None))
         for name, module in model.named_modules()
@@ -206,8 +220,8 @@ def fingerprint(model: LanguageModel) -> Fingerprint:
     ]
     adapter_names = getattr(model, "peft_config", {})
     in_adapter = {name for name in digests if any(f".{each}." in name for each in adapter_names)}
-    software = _library_digest(), torch.__version__, transformers.__version__, active_isa()
-    modes = runtime_of(model).cache_format, torch.is_autocast_enabled("cpu")
+    software = library_digest(), torch.__version__, transformers.__version__, active_isa()
+    modes = runtime_of(model).cache_format, torch.is_autocast_enabled("cpu"), ranks and ranks.size
     return Fingerprint(
         # Without names, which transformers changes between releases.
         weights=digest(sorted(digests[name] for name in digests.keys() - in_adapter)),
