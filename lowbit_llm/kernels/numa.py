@@ -59,7 +59,7 @@ def pin_workers(threads: int, send: Callable[[ctypes.Array[ctypes.c_char], int],
     """Gives `send` each worker's mask of CPUs, if those have changed for the calling thread."""
     if not _nodes():
         return
-    allowed = os.sched_getaffinity(0)
+    allowed = frozenset(os.sched_getaffinity(0))
     if vars(_pinned).get("state") == (threads, allowed):
         return
     sets = [_nodes()[node] & allowed for node in worker_nodes(threads)] or [allowed] * threads

@@ -191,7 +191,7 @@ class FusedDecoder(nn.Module):
         use_cache = use_cache and not self._is_checkpointing
         # Side inputs are looked up by id, in the model's own forward too.
         by_id = input_ids is not None and family.side_inputs is not None
-        inputs = {"input_ids": input_ids} if by_id else {"inputs_embeds": hidden}
+        inputs: dict[str, Any] = {"input_ids": input_ids} if by_id else {"inputs_embeds": hidden}
         inputs |= {"attention_mask": attention_mask, **kwargs}
         if self._is_checkpointing and cache is None:
             return self._checkpointed(position_ids=position_ids, **inputs)
@@ -215,7 +215,7 @@ class FusedDecoder(nn.Module):
             if plan.side_width and not (problem or any(reasons)):
                 given = Inputs(input_ids, hidden, kwargs, call.pack, call.sequences)
                 call.side = plan.side_rows(self, given)
-        flows = (hidden, call and call.side)
+        flows = (hidden, call.side if call else None)
         if torch.is_grad_enabled() and any(
             each is not None and each.requires_grad for each in flows
         ):

@@ -31,5 +31,6 @@ def key_of(tree: Any, leaf_key: Callable[[Any], Hashable]) -> Hashable:
     if isinstance(tree, _LEAVES):
         return leaf_key(tree)
     if is_dataclass(tree):
-        return type(tree), *(key_of(each, leaf_key) for each in vars(tree).values())
+        kind: type = type(tree)
+        return kind, *(key_of(each, leaf_key) for each in vars(tree).values())
     return tuple(key_of(each, leaf_key) for each in tree) if isinstance(tree, tuple) else tree

@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def create_shared_file(ranks: int) -> str:
     """Gives a token for it, or "". It is written whole, so that a full disk shows now."""
     token = secrets.token_hex(16)
     try:
-        with open(_path_of(token), "xb", opener=lambda *to: os.open(*to, 0o600)) as file:
+        with open(_path_of(token), "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(bytes(2 * BOARD_BYTES + _signal_bytes(ranks)))
     except OSError:
         remove_shared_file(token)

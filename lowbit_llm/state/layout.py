@@ -99,7 +99,9 @@ class KVPlace(NamedTuple):
     index_in_pool: int
     pool_on_device: int  # kernels see only the pools of their own device
 
-    device = property(lambda self: self.spec.device)
+    @property
+    def device(self) -> torch.device:
+        return self.spec.device
 
 
 class RecurrentPlace(NamedTuple):

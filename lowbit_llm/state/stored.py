@@ -31,7 +31,8 @@ def _joined(layout: Layout, recurrent: Recurrent) -> tuple[torch.Tensor, torch.T
 def _spread(layout: Layout, block: torch.Tensor, log: torch.Tensor) -> Recurrent:
     """The reverse of `_joined`."""
     if len(layout.blocks) == 1:
-        return Recurrent(block.to(*layout.blocks), log.to(*layout.blocks))
+        (device,) = layout.blocks
+        return Recurrent(block.to(device), log.to(device))
     recurrent, places = empty_recurrent(layout, len(log)), _places(layout)
     states = block.split([place.spec.state_floats for place in places])
     logs = log.split([place.spec.log_floats for place in places], dim=1)

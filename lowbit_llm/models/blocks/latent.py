@@ -53,7 +53,7 @@ def _split_expansion(expansion: Linear, heads: int, key_size: int) -> list[tuple
         parts = _in_int8(keys.mT).to(device), None if is_view else _in_int8(values).to(device)
         if lora is None:
             weight.derived["absorbed", heads, key_size] = parts
-    values = weight.part(key_size, weight.rows - key_size) if is_view else parts[1]
+    values = parts[1] or weight.part(key_size, weight.rows - key_size)
     strides = padded_rows(weight.columns), stride if is_view else padded_rows(stride - key_size)
     return [
         (replace(expansion, rows=part.rows, columns=part.columns, weight=part, lora=None), step)
