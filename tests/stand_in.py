@@ -9,7 +9,6 @@ import types
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 TYPE = "privateuseone"
@@ -56,36 +55,44 @@ def _takes_tensors(operation):
     return [isinstance(each.type, torch.TensorType) for each in operation._schema.arguments]
 
 
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return tuple(_mapped(function, each) for each in value)
+    return function(value)
+
+
 def _compute(operation, *args, **kwargs):
     calls[operation._schema.name.removeprefix("aten::")] += 1
-    # torch has unwrapped the numbers that stood for tensors.
-    args = [
-        torch.tensor(each, device="cpu") if is_tensor and not torch.is_tensor(each) else each
-        for each, is_tensor in zip(args, _takes_tensors(operation), strict=False)
-    ]
-    given = tree_leaves((args, kwargs))
-    tensors = [each for each in given if isinstance(each, torch.Tensor)]
-    devices = {each.device for each in tensors if each.dim() or not each.is_cpu}
-    if operation in _TAKE_HOST_INDICES:
-        devices = {each.device for each in (args[0], *args[2:3]) if each.dim() or not each.is_cpu}
-        devices |= {each.device for each in args[1] if each is not None and not each.is_cpu}
-    if len(devices) > 1:
-        raise RuntimeError(f"{operation} was given tensors on {devices}.")
-    if "out" in kwargs and not kwargs["out"].numel():
-        out = kwargs.pop("out")
-        result = torch.empty(0, dtype=out.dtype, device="cpu")
-        operation(*tree_map(_on_host, args), **tree_map(_on_host, kwargs), out=result)
-        return _set(out, *_storage(result, out.device))
-    host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
-    pairs = zip(tree_leaves((host_args, host_kwargs)), given, strict=True)
-    originals = {id(host): own for host, own in pairs}
+    originals, devices = {}, set()
+
+    def to_host(value):
+        host = _on_host(value)
+        if isinstance(value, torch.Tensor):
+            originals[id(host)] = value
+            is_index = operation in _TAKE_HOST_INDICES and any(value is each for each in args[1])
+            if not value.is_cpu or (value.dim() and not is_index):
+                devices.add(value.device)
+        return host
 
     def back(value):
         if not isinstance(value, torch.Tensor):
             return value
         return originals[id(value)] if id(value) in originals else _on_device(value)
 
-    return tree_map(back, operation(*host_args, **host_kwargs))
+    # torch has unwrapped the numbers that stood for tensors.
+    host_args = [
+        torch.tensor(each, device="cpu")
+        if is_tensor and not torch.is_tensor(each)
+        else _mapped(to_host, each)
+        for each, is_tensor in zip(args, _takes_tensors(operation), strict=False)
+    ]
+    host_kwargs = {name: _mapped(to_host, each) for name, each in kwargs.items()}
+    if len(devices) > 1:
+        raise RuntimeError(f"{operation} was given tensors on {devices}.")
+    if "out" in kwargs and not (out := kwargs["out"]).numel():
+        host_kwargs["out"] = torch.empty(0, dtype=out.dtype, device="cpu")
+        return _set(out, *_storage(operation(*host_args, **host_kwargs), out.device))
+    return _mapped(back, operation(*host_args, **host_kwargs))
 
 
 def _resize(tensor, size, memory_format=None):

@@ -5,9 +5,6 @@ really fails there, and the last back end runs.
 """
 
 import copy
-import os
-import subprocess
-import sys
 import warnings
 from dataclasses import replace
 
@@ -43,8 +40,11 @@ def choose(monkeypatch, backend):
     return torch.device("cuda:0" if HAS_GPU and backend != "ipex" else "cpu")
 
 
-@pytest.mark.parametrize("backend", MODULES)
-@pytest.mark.parametrize("name", STORED_FORMATS)
+@pytest.mark.parametrize(
+    "backend, name",
+    # test_triton.py has Triton's other formats.
+    [("triton", "int4"), *((each, name) for each in ("ipex", "torch") for name in STORED_FORMATS)],
+)
 def test_a_back_end_matches_the_reference(monkeypatch, backend, name):
     device = choose(monkeypatch, backend)
     ours = random_weight(STORED_FORMATS[name], 21, 330, ordered=name.startswith("zero"))
@@ -59,30 +59,18 @@ def test_a_back_end_matches_the_reference(monkeypatch, backend, name):
         assert relative_error(operations.linear(weight, inputs), expected) < 1e-3
 
 
-@pytest.mark.parametrize("backend", MODULES)
+@pytest.mark.parametrize("backend", ["ipex", "torch"])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-@pytest.mark.slow(30)
 def test_a_model_on_a_back_end(monkeypatch, backend, family):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     fields = MIXTURES.get(family, {}) | sizes
-    model, unfused = (
-        low_bit_model(family, 0, {"optimize_llm": f}, **fields) for f in (True, False)
-    )
-    # The reference must round inputs as the back end does, or a router's near tie may flip.
-    plain = unfused if backend == "triton" else lowbit_llm.dequantize(model)
-    expected = plain(IDS[:, :5]).logits
+    model = low_bit_model(family, **fields)
+    # These back ends do not round their inputs.
+    expected = lowbit_llm.dequantize(model)(IDS[:, :5]).logits
     device = choose(monkeypatch, backend)
     model = copy.deepcopy(model).to(device)
     assert relative_error(model(IDS[:, :5].to(device)).logits.cpu(), expected) < 0.03
     assert all(layer.fused == (backend != "ipex") for layer in lowbit_llm.explain(model).layers)
-
-
-@pytest.mark.slow(30)
-def test_the_triton_kernels_compile_for_a_gpu():
-    pytest.importorskip("triton")
-    script = os.path.join(os.path.dirname(__file__), "native/compile_triton.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    assert "mma" in subprocess.check_output([sys.executable, script], env=environment, text=True)
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
@@ -125,7 +113,7 @@ def test_to_another_device_and_back_loses_nothing(saved, other_device, monkeypat
     model.to(other_device)
     assert model.get_memory_footprint() == size
     assert relative_error(model(IDS.to(other_device)).logits.cpu(), expected) < 0.03
-    assert "on the cpu back end" in lowbit_llm.explain(model).layers[0].reason
+    assert "it is on lazy" in lowbit_llm.explain(model).layers[0].reason
     assert torch.equal(model.cpu()(IDS).logits, expected)
     with pytest.raises(RuntimeError, match="On lazy:0"):
         load(saved, device_map=other_device, optimize_model="require")

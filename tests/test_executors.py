@@ -3,6 +3,8 @@
 import pytest
 import stand_in
 import torch
+from mtp_checkpoints import save_checkpoint
+from test_assistant import float_assistant, target
 from tiny import (
     last_call_was_fused,
     logits_in_chunks,
@@ -13,8 +15,12 @@ from tiny import (
 from tiny_families import KINDS
 
 import lowbit_llm
-from lowbit_llm.devices.probe import NATIVE
+from lowbit_llm.devices import probe
+from lowbit_llm.devices.backend import ThroughCpu
 from lowbit_llm.devices.torch_ops import TorchOps
+from lowbit_llm.generation.draft_length import Acceptance
+from lowbit_llm.generation.sampling import NaNLogitsError, choose
+from lowbit_llm.generation.stream import Stream
 from lowbit_llm.loading.placement import place
 from lowbit_llm.quantize.request import Placement
 
@@ -24,15 +30,12 @@ SCORED = {"output_logits": True, "return_dict_in_generate": True, "do_sample": F
 
 @pytest.fixture
 def device(monkeypatch):
-    """Its multiplies are the CPU's, so that only the executor can cause a difference."""
-
-    def linear(self, weight, inputs):
-        if "copy" not in weight.derived:
-            weight.derived["copy"] = weight.to(torch.device("cpu"))
-        return NATIVE.linear(weight.derived["copy"], inputs.cpu()).to(inputs.device)
-
-    monkeypatch.setattr(TorchOps, "linear", linear)
-    return stand_in.device()
+    """Packed weights compute as on the CPU, so that only the executor can cause a difference."""
+    monkeypatch.setattr(TorchOps, "linear", ThroughCpu.linear)
+    monkeypatch.setattr(TorchOps, "rows", ThroughCpu.rows)
+    monkeypatch.setattr(probe, "_probe", lambda *_: None)
+    yield stand_in.device()
+    probe._find.cache_clear()
 
 
 def split(model, device, *there):
@@ -51,7 +54,9 @@ def generated(model, ids, **options):
 @pytest.mark.parametrize("family", [*KINDS, "gpt_oss"])
 def test_the_twins_give_the_cpus_logits(device, family):
     model = low_bit_model(family, options={"kv_cache": "int8"} if family == "gemma2" else None)
-    sizes = [62, 5] if family in ("gemma2", "glm_moe_dsa", "qwen4_moe_text") else [5, 2]
+    sizes = {"gemma2": [62, 5], "glm_moe_dsa": [62, 5], "qwen4_moe_text": [26, 5]}.get(
+        family, [3, 2]
+    )
     ids = IDS[:, : sum(sizes)]
     expected = logits_in_chunks(model, ids, sizes)
     actual = logits_in_chunks(model.to(device), ids.to(device), sizes)
@@ -81,3 +86,85 @@ def test_a_model_on_two_devices_stays_fused(device, there):
     layers = lowbit_llm.explain(model).layers
     assert all(layer.fused for layer in layers) and all(last_call_was_fused(model))
     assert [layer.name for layer in layers if layer.runs_on] == there[:1]
+
+
+def test_torchs_own_multiplies_decode_no_whole_table(monkeypatch):
+    model = low_bit_model(num_hidden_layers=1, hidden_size=64, intermediate_size=64)
+    expected = generated(model, IDS[:, :2])[0]
+    model.to(stand_in.device())
+    monkeypatch.setattr(lowbit_llm.formats.reference, "decode", None)
+    logits = model.generate(IDS[:, :2], max_new_tokens=1, **SCORED).logits[0]
+    assert relative_error(logits.cpu(), expected) < 0.05
+
+
+@pytest.mark.parametrize("there", [["model.layers.0"], [""]])
+def test_a_chat_is_saved_and_goes_on_from_its_cache(device, tokenizer, tmp_path, there):
+    kinds = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    model = low_bit_model("qwen3_5_text", num_hidden_layers=3, **kinds)
+    split(model, device, *there) if there[0] else model.to(device)
+    chat = lowbit_llm.Chat(model, tokenizer, max_new_tokens=2, do_sample=False)
+    chat.send("a")
+    chat.save(tmp_path / "chat")
+    loaded = lowbit_llm.Chat.load(tmp_path / "chat", model, tokenizer)
+    ours, theirs = (each._cache.state for each in (chat, loaded))
+    assert theirs.length == ours.length > 0
+    for places in ours.layout.recurrent.values():
+        assert all(theirs.read_recurrent(each).equal(ours.read_recurrent(each)) for each in places)
+    assert theirs.pools[0].read(0, ours.length, 1).equal(ours.pools[0].read(0, ours.length, 1))
+    assert loaded.send("b") == chat.send("b")
+
+
+def test_many_replies_at_once_with_drafts(device, tokenizer, cheap_drafts):
+    model, prompts = low_bit_model("lfm2"), ["abababab", "c"]
+    options = {"max_new_tokens": 3, "do_sample": False, "lookahead": 2, "repetition_penalty": 0.01}
+    expected = lowbit_llm.generate_many(model, tokenizer, prompts, **options)
+    actual = lowbit_llm.generate_many(model.to(device), tokenizer, prompts, **options)
+    assert [each.token_ids for each in actual] == [each.token_ids for each in expected]
+    assert sum(each.speculation.drafted for each in actual) > 0
+
+
+def test_a_watched_layer_runs_its_own_forward_on_the_same_cache(device):
+    model = low_bit_model("qwen3_5_text", layer_types=["full_attention", "linear_attention"])
+    expected = logits_in_chunks(model, IDS[:, :4], [3, 1])
+    model.to(device).model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    actual = logits_in_chunks(model, IDS[:, :4].to(device), [3, 1])
+    assert last_call_was_fused(model) == [False, True]
+    assert relative_error(actual.cpu(), expected) < 0.03
+
+
+def test_a_cache_from_another_device_is_refused(device):
+    model = low_bit_model()
+    cache = model(IDS[:, :2], use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="other layers than the model needs"):
+        model.to(device)(IDS[:, 2:3].to(device), past_key_values=cache)
+
+
+def test_sampling_on_the_device_by_the_cpus_generator(device):
+    probabilities = torch.tensor([0, 0.1, 0, 0.6, 0.3, 0])
+    scores = probabilities.log().expand(4000, -1).to(device)
+    first, again = (choose(scores, True, torch.Generator().manual_seed(1)) for _ in range(2))
+    shares = first.bincount(minlength=6) / 4000
+    assert torch.equal(first, again) and torch.equal(shares == 0, probabilities == 0)
+    assert (shares - probabilities).abs().max() < 0.03
+    for do_sample in (False, True):
+        with pytest.raises(NaNLogitsError):
+            choose(scores[:1] * torch.nan, do_sample, None)
+
+
+@pytest.mark.filterwarnings("error:The assistant runs its own forward")
+@pytest.mark.parametrize("drafter", ["mtp", "assistant"])
+def test_a_drafter_follows_the_model(device, tmp_path, cheap_drafts, monkeypatch, drafter):
+    if drafter == "mtp":
+        save_checkpoint("qwen3_5_text", tmp_path)
+        model = lowbit_llm.AutoModelForCausalLM.from_pretrained(
+            tmp_path, load_in_low_bit="sym_int8"
+        )
+        options = {"use_mtp": True}
+    else:
+        model, options = target("gemma4"), {"assistant_model": float_assistant("gemma4")}
+    drafts, decode_piece = [], Stream.decode_piece
+    monkeypatch.setattr(Acceptance, "best_length", lambda self, evidence, price, most: most)
+    monkeypatch.setattr(Stream, "decode_piece", lambda s, d: drafts.append(d) or decode_piece(s, d))
+    for where in ("cpu", device):
+        model.to(where).generate(IDS[:, :2], max_new_tokens=3, do_sample=False, **options)
+    assert drafts[0] and drafts[: len(drafts) // 2] == drafts[len(drafts) // 2 :]

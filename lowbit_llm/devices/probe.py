@@ -35,7 +35,7 @@ class Finding:
 def _probe(backend: Backend, device: torch.device, format: Format) -> None:
     ours = random_weight(format, 48, 136)
     theirs = PackedWeight.parse(ours.data.to(device))
-    inputs = torch.randn(20, 136, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    inputs = torch.randn(40, 136, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     ids, chosen = torch.tensor([47, 0, 17]), torch.tensor([2, 0, 1])
     products, moved = NATIVE.linear(ours, inputs), inputs.to(device)
     checks = {

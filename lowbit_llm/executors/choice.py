@@ -19,7 +19,11 @@ def _on_one_site(
 ) -> Program:
     if segments[0].site.executor == "native":
         return NativeProgram(segments, layout, side_width)
-    return DeviceProgram(segments, layout, side_width)
+    if segments[0].site.executor == "torch":
+        return DeviceProgram(segments, layout, side_width)
+    from .triton.program import TritonProgram  # Triton is optional
+
+    return TritonProgram(segments, layout, side_width, strict)
 
 
 def program_of(

@@ -48,9 +48,16 @@ class DeviceProgram(Program):
     ) -> Frame:
         return Frame(tokens, kept if self.selects else None, widths, self.device)
 
+    def _runs_in_python(self, op: ops.Op) -> bool:
+        """Such an op may wait for the device, so no graph can hold it."""
+        return True
+
+    def _run_in_python(self, op: ops.Op, frame: Frame, rows: Rows) -> None:
+        run_as_twin(op, frame, rows)
+
     def _execute(self, frame: Frame) -> None:
         for op, rows in self._ops_in(frame):
-            run_as_twin(op, frame, rows)
+            self._run_in_python(op, frame, rows)
 
     def run(
         self,
@@ -87,7 +94,7 @@ class DeviceProgram(Program):
                     self._execute(frame)
                 finally:
                     frame.end()
-                for buffer, rows in in_place.items():
+                for buffer, rows in () if self._output_size else in_place.items():
                     rows[:kept].copy_(frame.last.buffers[buffer][:kept])
             output = frame.last.buffers.get(OUTPUT_BUFFER)
             if output is None:

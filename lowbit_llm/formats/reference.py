@@ -44,7 +44,8 @@ def round_inputs(weight: PackedWeight, inputs: torch.Tensor) -> tuple[torch.Tens
     values = padded.unflatten(-1, (-1, GROUP_SIZE))
     if weight.format.rotated:
         values = rotate(values)
-    headroom = torch.where(torch.arange(GROUP_SIZE) % 32 < 24, weight.format.headroom, 1.0)
+    places = torch.arange(GROUP_SIZE, device=values.device)
+    headroom = torch.where(places % 32 < 24, weight.format.headroom, 1.0)
     scales = (values.abs() * headroom).amax(-1, keepdim=True) / 127
     if weight.format.level_bound <= NARROW_BOUND:
         # Inputs 0, 1 of every four, and inputs 2, 3, must each give a 16-bit dot product.

@@ -14,7 +14,7 @@ import torch
 
 from ..checkpoints.origin import Origin
 from ..devices import operations
-from ..kernels import structs
+from ..executors.choice import program_of
 from ..models import find_family
 from ..models.builder import Common
 from ..models.plan import build_layers
@@ -22,7 +22,6 @@ from ..models.rotary import rotary_tables
 from ..nn.packed_module import PackedModule, is_low_bit
 from ..ops import definitions as ops
 from ..ops.lowering import Segment
-from ..ops.native import NativeProgram
 from ..ops.program import RotaryTables, Span
 from ..quantize.config import LowBitConfig
 from ..quantize.request import Request, requesting
@@ -87,14 +86,14 @@ class _ClusteredHead:
         return guesses
 
 
-def _prepared(assistant: Any) -> tuple[Any, _ClusteredHead | None]:
+def _prepared(assistant: Any, device: torch.device) -> tuple[Any, _ClusteredHead | None]:
     """The ops take packed weights, so a float assistant gets a copy. All replies share both."""
     kept = runtime_of(assistant).for_drafts
     weights = [(p.data_ptr(), p.is_inference() or p._version) for p in assistant.parameters()]
-    if kept.value is None or kept.value[0] != weights:
-        packed_copy = None if is_low_bit(assistant) else _in_8_bits(assistant)
+    if kept.value is None or kept.value[0] != (weights, device):
+        packed_copy = None if is_low_bit(assistant) else _in_8_bits(assistant).to(device)
         head, clusters = (source := packed_copy or assistant).lm_head, source.masked_embedding
-        kept.value = weights, packed_copy, clusters and _ClusteredHead(head, clusters)
+        kept.value = (weights, device), packed_copy, clusters and _ClusteredHead(head, clusters)
     return kept.value[1] or assistant, kept.value[2]
 
 
@@ -106,21 +105,17 @@ def _with_whole_window(op: ops.Op) -> ops.Op:
     return replace(op, attention=replace(op.attention, store=store))
 
 
-class _Lookback:
-    """In place of an Advance: one query that sees what the last cached token saw."""
+class _Lookback(Advance):
+    """One query that sees what the last cached token saw."""
 
     def __init__(self, state: ProgramState) -> None:
-        self.state = state
+        self.state, self.past, self.tokens, self.tentative = state, state.length - 1, 1, 0
+        self.new = None
         for pool, pages in enumerate(state.pools):
             if not pages.holds_window(
                 state.length, (size := state.windows.get(pool, 0)) and size + 2
             ):
                 raise ValueError("the cache does not hold the keys that the assistant reads")
-
-    def describe(self, sequence: structs.Sequence, start: int, end: int, keep: int) -> None:
-        for pool, pages in enumerate(self.state.pools):
-            sequence.pages[pool] = pages.table_address
-        sequence.past, sequence.tokens, sequence.keep = self.state.length - 1, 1, 1
 
 
 class _FusedAssistant:
@@ -128,7 +123,7 @@ class _FusedAssistant:
 
     def __init__(self, assistant: Any, layout: Layout) -> None:
         """Raises ValueError, with the reason, unless that is possible."""
-        self._model, self._head = _prepared(assistant)
+        self._model, self._head = _prepared(assistant, layout.device)
         decoder = self._model.model
         family = find_family(decoder.config.model_type)
         assert family is not None
@@ -137,20 +132,22 @@ class _FusedAssistant:
         for builder in builders:
             if builder.problem or any(isinstance(op, ops.STATEFUL) for op in builder.ops):
                 raise ValueError(builder.problem or "it has keys and values of its own")
-        segments = [Segment(list(map(_with_whole_window, each.ops))) for each in builders]
-        self._program = NativeProgram(segments, layout)
+        segments = [
+            Segment(list(map(_with_whole_window, each.ops)), each.site) for each in builders
+        ]
+        self._program = program_of(segments, layout)
 
     def step(self, pieces: Sequence[Piece], inputs: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         """For each piece's text, a guess and the hidden state that goes with it."""
         model, states = self._model, [cast(ProgramState, piece.state) for piece in pieces]
         positions = torch.tensor([[state.length for state in states]])
         tables = rotary_tables(model.model, self._family, positions)
-        spans = [Span(cast(Advance, _Lookback(state)), 0, 1, 1) for state in states]
-        hidden = model.pre_projection(inputs)
+        spans = [Span(_Lookback(state), 0, 1, 1) for state in states]
+        hidden = model.pre_projection(inputs.to(self._program.device))
         self._program.run(spans, RotaryTables([(c[0], s[0]) for c, s in tables]), hidden=hidden)
         hidden = model.model.norm(hidden)
         guesses = self._head.guess(hidden) if self._head else greedy_tokens(model.lm_head(hidden))
-        return guesses, model.post_projection(hidden)
+        return guesses, model.post_projection(hidden).cpu()
 
 
 class _ForwardAssistant:
@@ -165,16 +162,18 @@ class _ForwardAssistant:
         model, length, shared = self._model, len(piece.state.tokens), {}
         for kind, index in self._sources.items():
             layer = piece.cache.layers[index]
-            shared[kind] = tuple(each.to(model.dtype) for each in (layer.keys, layer.values))
+            shared[kind] = tuple(
+                each.to(model.device, model.dtype) for each in (layer.keys, layer.values)
+            )
         return model(
-            inputs_embeds=row[None, None].to(model.dtype),
+            inputs_embeds=row[None, None].to(model.device, model.dtype),
             position_ids=torch.tensor([[length]], device=model.device),
             shared_kv_states=shared,
         )
 
     def step(self, pieces: Sequence[Piece], inputs: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         outputs = list(map(self._step_one, pieces, inputs))
-        hidden = torch.cat([output.last_hidden_state[0] for output in outputs]).float()
+        hidden = torch.cat([output.last_hidden_state[0] for output in outputs]).float().cpu()
         return greedy_tokens(torch.cat([output.logits[0] for output in outputs])), hidden
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from transformers.cache_utils import Cache
 
-from ..kernels.library import empty_floats
 from ..kernels.structs import PAGE_TOKENS
 from ..models.decoder import FusedDecoder
 from ..nn.cache_argument import CACHE_ARGUMENT
@@ -38,6 +37,12 @@ class MtpRunner:
     def __init__(self, model: LanguageModel) -> None:
         self._model, self.layer = model, mtp_layer_of(model)
         block = self.layer.block
+        # It follows a model that is wholly on one device. Hidden states pass through the CPU.
+        if block.device != model.device and all(
+            p.device == model.device for p in model.parameters()
+        ):
+            block.to(model.device)
+        self._device = block.device
         self._plan = block.fusion_plan() if isinstance(block, FusedDecoder) else None
         self._rotary = RotarySource(block)
 
@@ -51,7 +56,7 @@ class MtpRunner:
             spans.append(Span(Advance(state, count), 0, count, keep))
             runs.append(range(state.length, state.length + count))
         rotary = self._rotary.tables_for(runs, max(s.advance.past + s.end for s in spans))
-        side = empty_floats(len(rows), plan.side_width)
+        side = plan.empty_rows(len(rows), plan.side_width)
         plan.program.run(spans, *rotary, hidden=rows, side=side)
         for span in spans:
             span.advance.commit()
@@ -68,17 +73,17 @@ class MtpRunner:
     ) -> torch.Tensor:
         """Caches the texts' next tokens. If it `predicts`, gives a hidden state for each text."""
         tokens, counts = sum(texts.values(), []), list(map(len, texts.values()))
-        rows = self.layer.join(embed(self._model, tokens), hidden)
+        rows = self.layer.join(embed(self._model, tokens), hidden).to(self._device)
         if self._plan and self._plan.program:
             hidden = self._run_ops(list(texts), counts, rows, keep=int(predicts))
         else:
             hidden = torch.cat(list(map(self._run_forward, texts, rows.split(counts))))
         for cache, text in texts.items():
             cache.state.tokens += text
-        return hidden
+        return hidden.cpu()
 
     def guess(self, hidden: torch.Tensor) -> list[int]:
-        mixed = hidden if self.layer.mixer is None else self.layer.mixer(hidden)
+        mixed = hidden if self.layer.mixer is None else self.layer.mixer(hidden.to(self._device))
         head = self._model.get_output_embeddings()
         return greedy_tokens(head(mixed.to(next(head.parameters()).device)))
 

@@ -171,8 +171,8 @@ def equip(
 
 
 def report_unfused(model: Any, optimize: Optimize) -> None:
-    """Once, when a load ends. Off the CPU no layer is fused, so there is nothing to say."""
-    if not optimize or is_assistant(model) or not all(each.is_cpu for each in model.parameters()):
+    """Once, when a load ends."""
+    if not optimize or is_assistant(model) or any(each.is_meta for each in model.parameters()):
         return
     layers = explain_layers(model)
     unfused = [layer for layer in layers if not layer.fused]

@@ -189,7 +189,7 @@ class Builder:
     def packed(self, name: str, weight: PackedWeight) -> PackedWeight:
         self._lies_on(weight.data.device)
         if not (backend := backend_of(weight)).runs_ops:
-            self.refuse(f"its {name} runs on the {backend.name} back end")
+            self.refuse(f"it is on {self.device}, where its {name} has the {backend.name} back end")
         self._backends.add(backend.name)
         return weight
 

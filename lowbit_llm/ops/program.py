@@ -107,8 +107,8 @@ class Program(ABC):
     ) -> torch.Tensor | None:
         """Returns the output buffer of the kept tokens, such as their logits, if an op writes it.
 
-        `hidden` and `side` [tokens, size] are updated in place, and afterwards start with the kept
-        tokens. A program that begins with an embedding takes `token_ids`, and needs no `hidden`.
+        Otherwise the results are in `hidden` and `side` [tokens, size], which then start with the
+        kept tokens. One that begins with an embedding takes `token_ids`, and needs no `hidden`.
         """
 
     def runs_on(self) -> str | None:

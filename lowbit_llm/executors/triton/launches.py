@@ -1,0 +1,407 @@
+"""Turns each op into launches. They depend only on a frame's sizes, so a graph can hold them."""
+
+from dataclasses import replace
+from functools import singledispatch
+from typing import NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from ...devices.triton_backend import decode_rows, launch, multiply, plain, round_rows
+from ...devices.triton_kernels import Heads
+from ...formats import PackedWeight
+from ...kernels.experts import padded_rows
+from ...kernels.structs import PAGE_TOKENS, STATE_COLUMNS, Activation, Pairing
+from ...ops import definitions as ops
+from ...ops.operands import Attention, Linear, Norm, Slice
+from ..frame import Rows, angles_buffer
+from . import (
+    attention_kernels,
+    indexer_kernels,
+    recurrent_kernels,
+    routing_kernels,
+    rowwise_kernels,
+)
+from .tables import TritonFrame
+
+# Each query's keys are summed in so many parts side by side, which fills a GPU with a single token.
+LANES = 16
+_MOST_LANE_FLOATS = 1 << 25
+_BLOCK = 1024  # elements that a program takes at a time
+
+
+class Columns(NamedTuple):
+    """A Slice, with the rows that it is of."""
+
+    rows: torch.Tensor
+    part: Slice
+
+    @classmethod
+    def of(cls, rows: Rows, part: Slice) -> "Columns":
+        return cls(rows.buffers[part.buffer], part)
+
+    @classmethod
+    def new(cls, rows: Rows, size: int, count: int = 1) -> "Columns":
+        return cls(rows.empty(rows.count, count * size), Slice(0, 0, count * size).heads(size))
+
+    def narrow(self, offset: int, size: int) -> "Columns":
+        """These columns of each head."""
+        return Columns(self.rows, replace(self.part, offset=self.part.offset + offset, size=size))
+
+    @property
+    def heads(self) -> Heads:
+        """A single head stands for any."""
+        part, start = self.part, self.rows[:, self.part.offset :]
+        return Heads(start, start.stride(0), part.size, part.run, part.stride * (part.count > 1))
+
+
+def _heads(rows: Rows, part: Slice | None) -> Heads | None:
+    return part and Columns.of(rows, part).heads
+
+
+@singledispatch
+def launch_op(op: ops.Op, frame: TritonFrame, rows: Rows) -> None:
+    raise NotImplementedError(f"{type(op).__name__} has no kernel")
+
+
+def has_kernel(op: ops.Op) -> bool:
+    return type(op) in launch_op.registry
+
+
+def _combine(
+    source: Columns | None,
+    gate: Columns | None,
+    output: Columns,
+    accumulate: bool = False,
+    activation: Activation = Activation.IDENTITY,
+    gate_scale: float = 1.0,
+    scale: float = 1.0,
+    factor: torch.Tensor | None = None,
+    source_rows: torch.Tensor | None = None,
+) -> None:
+    parts, heads = [each.part for each in (source, gate, output) if each], output.part.count
+    size, sums_columns = (
+        max(part.size for part in parts),
+        any(part.size > output.part.size for part in parts),
+    )
+    block = next_power_of_2(size if sums_columns else min(heads * size, _BLOCK))
+    launch(
+        rowwise_kernels.combine,
+        (len(output.rows), heads if sums_columns else cdiv(heads * size, block)),
+        *(source and source.heads, gate and gate.heads, output.heads, factor, source_rows),
+        *(float(gate_scale), float(scale), heads, max(part.count for part in parts) // heads, size),
+        *(Activation(activation).name, accumulate),
+        *(int(each is not None and each.part.size > 1) for each in (source, gate)),
+        *(sums_columns, block),
+    )
+
+
+def _normalize(
+    source: Columns,
+    norm: Norm | None,
+    output: Columns,
+    accumulate: bool = False,
+    angles: Heads | None = None,
+    pairing: Pairing = Pairing.HALVES,
+) -> None:
+    size, count, kind = source.part.size, source.part.count, norm.kind.name if norm else "NONE"
+    norm, padded = norm or Norm(None, 0.0), next_power_of_2(size)
+    heads = min(next_power_of_2(count), cdiv(_BLOCK, padded))
+    launch(
+        *(rowwise_kernels.normalize, (len(output.rows), cdiv(count, heads))),
+        *(source.heads, output.heads, angles, norm.weight, norm.bias, count),
+        *(size * (norm.width > size), float(norm.epsilon), float(norm.weight_offset)),
+        *(kind, Pairing(pairing).name, accumulate, heads, padded),
+        num_warps=8 if padded > 2048 else 4,
+    )
+
+
+def _multiply_floats(
+    source: Heads, weight: torch.Tensor, bias: torch.Tensor | None, output: Heads, adds: bool
+) -> None:
+    columns = min(next_power_of_2(source.size), _BLOCK)
+    block = min(next_power_of_2(output.size), 4 * _BLOCK // columns)
+    grid = len(output.start), cdiv(output.size, block)
+    launch(
+        rowwise_kernels.multiply_floats, grid, source, weight, bias, output, adds, block, columns
+    )
+
+
+def _packed(linear: Linear) -> PackedWeight:
+    assert linear.weight is not None
+    return linear.weight
+
+
+def _rounds_alike(weight: PackedWeight, other: PackedWeight) -> bool:
+    """It waits for the device only the first time, which is before any graph is captured."""
+
+    def settings(each: PackedWeight) -> tuple[object, ...]:
+        format = each.format
+        return format.rotated, format.level_bound, format.headroom, each.input_order is None
+
+    # The entry holds the other's scales, so that no later tensor gets their id.
+    if (key := ("rounds as", id(other.input_scale))) not in weight.derived:
+        alike = settings(weight) == settings(other) and weight.input_order is None
+        weight.derived[key] = (
+            alike and weight.input_scale.equal(other.input_scale),
+            other.input_scale,
+        )
+    return weight.derived[key][0]  # type: ignore[no-any-return]
+
+
+def _project(
+    rows: Rows,
+    source: Columns,
+    norm: Norm | None,
+    weights: tuple[Linear, ...],
+    output: Columns,
+    accumulate: bool,
+) -> None:
+    if norm is not None:
+        _normalize(source, norm, source := Columns.new(rows, source.part.size))
+    offset, before = 0, None
+    for linear in weights:
+        weight, own = _packed(linear), output.narrow(offset, linear.rows).heads
+        if before is None or not _rounds_alike(weight, before):
+            rounded = round_rows(weight, source.heads, rows.count)
+        offset, before = offset + linear.rows, weight
+        if linear.lora is not None:
+            reduced = plain(rows.empty(rows.count, len(linear.lora[0])))
+            _multiply_floats(source.heads, linear.lora[0], None, reduced, False)
+        multiply(weight, rounded, own, linear.bias, accumulate)
+        if linear.lora is not None:
+            _multiply_floats(reduced, linear.lora[1], None, own, True)
+
+
+@launch_op.register
+def _embed(op: ops.Embed, frame: TritonFrame, rows: Rows) -> None:
+    output = Columns.of(rows, op.destination)
+    decode_rows(_packed(op.table), frame.tokens[rows].source[: rows.count], output.heads)
+    if op.scale is not None:
+        _combine(output, None, output, factor=op.scale)
+
+
+@launch_op.register
+def _project_op(op: ops.Project, frame: TritonFrame, rows: Rows) -> None:
+    source, output = Columns.of(rows, op.source), Columns.of(rows, op.destination)
+    _project(rows, source, op.norm, op.weights, output, op.accumulate)
+
+
+@launch_op.register
+def _project_heads(op: ops.ProjectHeads, frame: TritonFrame, rows: Rows) -> None:
+    weight, heads = _packed(op.weight), op.source.count
+    rounded = round_rows(weight, Columns.of(rows, op.source).heads, rows.count, heads)
+    output = Columns.of(rows, op.destination).heads
+    multiply(weight, rounded, output, op.weight.bias, False, heads, op.head_stride)
+
+
+@launch_op.register
+def _float_project(op: ops.FloatProject, frame: TritonFrame, rows: Rows) -> None:
+    source, output = Columns.of(rows, op.source), Columns.of(rows, op.destination)
+    _multiply_floats(source.heads, op.weight, op.bias, output.heads, False)
+
+
+def _gate(wide: Columns, width: int, activation: Activation) -> Columns:
+    """In place. Each head has its gate's columns and then any of its up's."""
+    gate, up = wide.narrow(0, width), wide.narrow(width, width)
+    _combine(up if wide.part.size > width else None, gate, gate, activation=activation)
+    return gate
+
+
+@launch_op.register
+def _gated_mlp(op: ops.GatedMlp, frame: TritonFrame, rows: Rows) -> None:
+    wide = Columns.new(rows, 2 * op.down.columns)
+    _project(rows, Columns.of(rows, op.source), op.norm, op.gate_up, wide, False)
+    gated, output = _gate(wide, op.down.columns, op.activation), Columns.of(rows, op.destination)
+    _project(rows, gated, None, (op.down,), output, op.accumulate)
+
+
+@launch_op.register
+def _normalize_op(op: ops.Normalize, frame: TritonFrame, rows: Rows) -> None:
+    _normalize(
+        Columns.of(rows, op.source), op.norm, Columns.of(rows, op.destination), op.accumulate
+    )
+
+
+@launch_op.register
+def _combine_op(op: ops.Combine, frame: TritonFrame, rows: Rows) -> None:
+    source, gate = (part and Columns.of(rows, part) for part in (op.source, op.gate))
+    settings = op.accumulate, op.activation, op.gate_scale, op.scale, op.factor
+    _combine(source, gate, Columns.of(rows, op.destination), *settings)
+
+
+def _whole(rows: Rows, buffer: int) -> Columns:
+    return Columns.of(rows, Slice(buffer, 0, rows.buffers[buffer].shape[1]))
+
+
+@launch_op.register
+def _angles(op: ops.Angles, frame: TritonFrame, rows: Rows) -> None:
+    _combine(_whole(rows, angles_buffer(op.rotary_table)), None, Columns.of(rows, op.destination))
+
+
+@launch_op.register
+def _rotate(op: ops.Rotate, frame: TritonFrame, rows: Rows) -> None:
+    heads = Columns.of(rows, op.heads)
+    _normalize(heads, op.norm, heads, False, _heads(rows, op.angles), op.pairing)
+
+
+@launch_op.register
+def _select(op: ops.Select, frame: TritonFrame, rows: Rows) -> None:
+    sources = frame.tokens[frame.last].source
+    for buffer in rows.buffers if frame.last.count else ():
+        if buffer < op.buffers:
+            _combine(_whole(rows, buffer), None, _whole(frame.last, buffer), source_rows=sources)
+
+
+def _cache_of(attention: Attention) -> attention_kernels.Cache:
+    sizes, int8 = (attention.head_size, attention.value_size), attention.int8_cache
+    column_bytes = PAGE_TOKENS * (1 if int8 else 2)
+    end = column_bytes * sum(sizes)
+    return attention_kernels.Cache(
+        *(*sizes, *map(next_power_of_2, sizes), int8, attention.keys_by_token),
+        *(column_bytes * sizes[0], end, end + 8 * PAGE_TOKENS * int8),
+    )
+
+
+@launch_op.register
+def _write_kv(op: ops.WriteKV, frame: TritonFrame, rows: Rows) -> None:
+    angles = _whole(rows, angles_buffer(op.rotary_table)).heads if op.rotary_table >= 0 else None
+    for part, norm in ((op.queries, op.query_norm), (op.keys, op.key_norm)):
+        if part and (norm or angles):
+            _normalize(heads := Columns.of(rows, part), norm, heads, False, angles, op.pairing)
+    attention = op.attention
+    launch(
+        *(attention_kernels.write_cache, (rows.count, attention.kv_heads)),
+        *(_heads(rows, op.keys), _heads(rows, op.values), frame.tokens[rows], frame.sequences),
+        *(attention.pool, attention.cache_layer * attention.kv_heads, _cache_of(attention)),
+    )
+
+
+@launch_op.register
+def _attend(op: ops.Attend, frame: TritonFrame, rows: Rows) -> None:
+    attention, tokens, cache = op.attention, frame.tokens[rows], _cache_of(op.attention)
+    group, widest = attention.heads // attention.kv_heads, max(cache.keys, cache.values, 128)
+    side = 8192 // widest  # of a tile of scores, such that queries and keys fit in shared memory
+    heads, outputs = min(next_power_of_2(group), side), next_power_of_2(op.destination.size)
+    # Tokens that have chosen their own keys cannot share a tile.
+    shape = (max(heads, 16), heads, 1) if op.chosen else (side, heads, side // heads)
+    tile = attention_kernels.Tile(*shape, side, outputs, LANES)
+    slab = max(1, _MOST_LANE_FLOATS // (64 * attention.heads * LANES * outputs)) * 64
+    sums = rows.empty(min(slab, rows.count), attention.heads, LANES, outputs)
+    weights = rows.empty(*sums.shape[:-1], 2)
+    ahead = tokens.ahead_in_window if attention.window else tokens.ahead
+    for first in range(0, rows.count, slab):
+        count = min(slab, rows.count - first)
+        launch(
+            *(attention_kernels.attend, (count, attention.kv_heads * cdiv(group, heads), LANES)),
+            *(_heads(rows, part) for part in (op.queries, op.value_queries, op.chosen)),
+            *(tokens, ahead, tokens.behind if attention.sees_whole_span else None, frame.sequences),
+            *(sums, weights, first, attention.pool, attention.cache_layer * attention.kv_heads),
+            *(attention.heads, group, attention.window or None, op.chosen_run),
+            *(float(attention.scale), float(attention.soft_cap) or None),
+            *(bool(attention.is_chunked and attention.window), cache, tile),
+            num_stages=2,
+        )
+        launch(
+            *(attention_kernels.merge_lanes, (count, attention.heads), sums, weights, op.sinks),
+            *(tokens, _heads(rows, op.destination), first, attention.heads, tile),
+        )
+
+
+@launch_op.register
+def _choose_keys(op: ops.ChooseKeys, frame: TritonFrame, rows: Rows) -> None:
+    tokens, size, heads = frame.tokens[rows], next_power_of_2(op.keys.size), op.queries.count
+    most_runs = frame.longest // op.run + 1
+    scores = rows.empty(rows.count, most_runs, dtype=torch.int32)
+    launch(
+        *(indexer_kernels.write_key, (rows.count,), _heads(rows, op.keys), tokens, frame.sequences),
+        *(op.pool, op.cache_layer, op.run, op.slots, size),
+    )
+    launch(
+        *(indexer_kernels.score_runs, (rows.count, LANES)),
+        *(_heads(rows, op.queries), _heads(rows, op.head_weights), tokens, frame.sequences, scores),
+        *(op.pool, op.cache_layer, most_runs, heads, op.run),
+        *(op.slots, size, max(16, next_power_of_2(heads))),
+    )
+    launch(
+        *(indexer_kernels.choose_runs, (rows.count,), scores, tokens, _heads(rows, op.destination)),
+        *(most_runs, op.run, 4 * _BLOCK),
+        num_warps=8,
+    )
+
+
+@launch_op.register
+def _conv(op: ops.Conv, frame: TritonFrame, rows: Rows) -> None:
+    first, channels = 0, 64
+    for source in op.sources:
+        output = Columns.of(rows, op.destination).narrow(first, source.width).heads
+        launch(
+            *(recurrent_kernels.convolve, (frame.sequence_count, cdiv(source.width, channels))),
+            *(
+                _heads(rows, source),
+                op.weight[first:],
+                None if op.bias is None else op.bias[first:],
+            ),
+            *(output, frame.sequences, op.store.state_at + first, op.store.log_at + first),
+            *(source.width, op.destination.size, op.dilation),
+            *(op.taps, Activation(op.activation).name, 8, channels),
+        )
+        first += source.width
+
+
+@launch_op.register(ops.DeltaRule)
+@launch_op.register(ops.Scan)
+def _recur(op: ops.DeltaRule | ops.Scan, frame: TritonFrame, rows: Rows) -> None:
+    scan, beta = (op, None) if isinstance(op, ops.Scan) else (None, op.beta)
+    launch(
+        recurrent_kernels.recur,
+        (frame.sequence_count, op.values.count, op.values.size // STATE_COLUMNS),
+        *(_heads(rows, part) for part in (op.queries, op.keys, op.values, beta, op.time_step)),
+        *(op.log_rate, op.time_step_bias, scan and scan.skip, _heads(rows, op.destination)),
+        *(frame.sequences, op.store.state_at, op.store.log_at, op.values.count // op.keys.count),
+        *(op.keys.size**-0.5, scan and float(scan.least_step), scan and float(scan.most_step)),
+        next_power_of_2(op.keys.size),
+        num_warps=2,
+    )
+
+
+@launch_op.register
+def _route(op: ops.Route, frame: TritonFrame, rows: Rows) -> None:
+    groups = op.groups if op.chosen_groups < op.groups else 1
+    launch(
+        *(routing_kernels.route, (rows.count,), _heads(rows, op.scores), _heads(rows, op.routing)),
+        *(op.bias, op.expert_scales, groups, op.chosen_groups, float(op.epsilon), float(op.scale)),
+        *(op.is_sigmoid, op.renormalize, op.best_of_group),
+        *map(next_power_of_2, (groups, op.scores.size // groups, op.routing.size // 2)),
+        num_warps=1,
+    )
+
+
+@launch_op.register
+def _routed_experts(op: ops.RoutedExperts, frame: TritonFrame, rows: Rows) -> None:
+    experts, per_token, slots = op.experts, op.experts.per_token, rows.count * op.experts.per_token
+    lists = rows.empty(min(slots, experts.count), 2 + rows.count, dtype=torch.int32)
+    launch(
+        *(routing_kernels.list_slots, (len(lists),), _heads(rows, op.routing)),
+        *(frame.tokens[rows].sequence, lists, rows.count, slots < experts.count, _BLOCK // 2),
+    )
+
+    def through(stack: Linear, inputs: Columns, size: int) -> Columns:
+        output, weight = Columns.new(rows, size, per_token), _packed(stack)
+        rounded = round_rows(weight, inputs.heads, rows.count, inputs.part.count)
+        multiply(
+            weight, rounded, output.heads, stack.bias, False, per_token, padded_rows(size), lists
+        )
+        return output
+
+    source = Columns.of(rows, op.source)
+    shares = Columns.of(rows, op.routing.split(per_token, per_token)[0].heads(1))
+    if experts.scales_input:
+        _combine(source, shares, source := Columns.new(rows, experts.hidden_size, per_token))
+    wide = through(experts.gate_up, source, experts.wide_rows)
+    gated = _gate(wide, experts.down.columns, experts.activation)
+    outputs, output = (
+        through(experts.down, gated, experts.hidden_size),
+        Columns.of(rows, op.destination),
+    )
+    _combine(outputs, None if experts.scales_input else shares, output, op.accumulate)
