@@ -9,6 +9,7 @@ from tiny import (
     last_call_was_fused,
     logits_in_chunks,
     low_bit_model,
+    mean_kl,
     random_ids,
     relative_error,
 )
@@ -125,11 +126,13 @@ def test_many_replies_at_once_with_drafts(device, tokenizer, cheap_drafts):
 
 def test_a_watched_layer_runs_its_own_forward_on_the_same_cache(device):
     model = low_bit_model("qwen3_5_text", layer_types=["full_attention", "linear_attention"])
+    seen = []  # what attention has given, before later multiplies amplify its rounding
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, rows: seen.append(rows[0].cpu()))
     expected = logits_in_chunks(model, IDS[:, :4], [3, 1])
-    model.to(device).model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    actual = logits_in_chunks(model, IDS[:, :4].to(device), [3, 1])
+    actual = logits_in_chunks(model.to(device), IDS[:, :4].to(device), [3, 1])
     assert last_call_was_fused(model) == [False, True]
-    assert relative_error(actual.cpu(), expected) < 0.03
+    assert relative_error(seen[2], seen[0]) < 0.005 and relative_error(seen[3], seen[1]) < 0.005
+    assert mean_kl(expected, actual.cpu()) < 2e-3
 
 
 def test_a_cache_from_another_device_is_refused(device):

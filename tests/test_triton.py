@@ -164,10 +164,8 @@ def test_graphs_chunks_and_drafts_change_no_bit(monkeypatch, cheap_drafts):
     model, ids = low_bit_model("qwen3_5_moe_text", **HYBRID), random_ids(1, 3)
     expected, plain = generated(model, ids)
     with triton_device(monkeypatch) as device:
-        model, ids = (
-            lowbit_llm.optimize_model(copy.deepcopy(model), optimize_llm="require"),
-            ids.to(device),
-        )
+        model = lowbit_llm.optimize_model(copy.deepcopy(model), None, optimize_llm="require")
+        ids = ids.to(device)
         if not HAS_GPU:
             RecordedGraph.install(monkeypatch, device)
         logits, output = generated(model.to(device), ids)
@@ -212,7 +210,7 @@ def test_a_kernel_that_fails_its_check_gives_way_to_its_twin(monkeypatch):
         assert (RecordedGraph.captures, RecordedGraph.replays) == (3, 6)  # around the two
         assert "with Attend, WriteKV in torch" in repr(lowbit_llm.explain(model))
         with pytest.raises(RuntimeError, match="the kernel of WriteKV failed its check"):
-            lowbit_llm.optimize_model(model, optimize_llm="require")
+            lowbit_llm.optimize_model(model, None, optimize_llm="require")
 
 
 @without_gpu

@@ -24,7 +24,7 @@ SMALL_TILE = {"TOKENS": 16, "ROWS": 16, "STAGES": 6, "num_warps": 2}
 LARGE_TILE = {"TOKENS": 64, "ROWS": 128, "STAGES": 3, "num_warps": 8}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     kernel[grid](*arguments, **options, enable_fp_fusion=False)
 
 

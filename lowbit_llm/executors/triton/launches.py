@@ -56,7 +56,7 @@ class Columns(NamedTuple):
 
 
 def _heads(rows: Rows, part: Slice | None) -> Heads | None:
-    return part and Columns.of(rows, part).heads
+    return Columns.of(rows, part).heads if part else None
 
 
 @singledispatch
@@ -225,7 +225,7 @@ def _normalize_op(op: ops.Normalize, frame: TritonFrame, rows: Rows) -> None:
 
 @launch_op.register
 def _combine_op(op: ops.Combine, frame: TritonFrame, rows: Rows) -> None:
-    source, gate = (part and Columns.of(rows, part) for part in (op.source, op.gate))
+    source, gate = (Columns.of(rows, part) if part else None for part in (op.source, op.gate))
     settings = op.accumulate, op.activation, op.gate_scale, op.scale, op.factor
     _combine(source, gate, Columns.of(rows, op.destination), *settings)
 
@@ -256,9 +256,9 @@ def _select(op: ops.Select, frame: TritonFrame, rows: Rows) -> None:
 def _cache_of(attention: Attention) -> attention_kernels.Cache:
     sizes, int8 = (attention.head_size, attention.value_size), attention.int8_cache
     column_bytes = PAGE_TOKENS * (1 if int8 else 2)
-    end = column_bytes * sum(sizes)
+    end, (keys, values) = column_bytes * sum(sizes), map(next_power_of_2, sizes)
     return attention_kernels.Cache(
-        *(*sizes, *map(next_power_of_2, sizes), int8, attention.keys_by_token),
+        *(*sizes, keys, values, int8, attention.keys_by_token),
         *(column_bytes * sizes[0], end, end + 8 * PAGE_TOKENS * int8),
     )
 

@@ -125,9 +125,12 @@ class TritonProgram(DeviceProgram):
         with made_current(self.device):
             if self._reads_tables:
                 frame.upload()
-            is_kept = isinstance(frame, _KeptFrame)
-            if is_kept and frame.has_run and frame.replays is None:
-                frame.replays = self._capture(frame)
-            for task in (is_kept and frame.replays) or self._tasks(frame, lambda task: task):
+            replays = None
+            if isinstance(frame, _KeptFrame):
+                if frame.has_run and frame.replays is None:
+                    frame.replays = self._capture(frame)
+                replays = frame.replays
+            for task in replays or self._tasks(frame, lambda task: task):
                 task()
-            frame.has_run = True
+            if isinstance(frame, _KeptFrame):
+                frame.has_run = True

@@ -87,7 +87,7 @@ class TritonFrame(Frame):
                 rows, own, table.reshape(len(Tokens._fields), len(table) // len(Tokens._fields))
             )
         sequences = (structs.Sequence * self.sequence_count).from_buffer(described)
-        for sequence, (span, own) in zip(sequences, self.first.by_span(), strict=False):
+        for sequence, (span, span_rows) in zip(sequences, self.first.by_span(), strict=False):
             span.advance.describe(sequence, span.start, span.end, span.keep, self.first.device)
-            sequence.first_row = own.start
+            sequence.first_row = span_rows.start
         self._words.copy_(torch.from_numpy(words))
