@@ -1,6 +1,5 @@
 """A chat on disk: one safetensors file. docs/formats.md describes it."""
 
-import copy
 import io
 import json
 import os
@@ -14,15 +13,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..generation.images import EncodedImage, PlacedImage, PromptImages
-from ..generation.mtp_cache import restore_mtp_cache, store_mtp_cache
+from ..generation.mtp_cache import restore_mtp_cache
 from ..generation.runtime import LanguageModel
-from ..nn.batch_view import BatchView
-from ..nn.cache import PagedLayer, PagedOnFirstUse
-from ..nn.stock_state import StockState, holds_nothing
-from ..replies.fingerprint import Fingerprint, checksums, digest, fingerprint
+from ..replies.fingerprint import Fingerprint, digest, fingerprint
 from ..replies.prefix_cache import ChatCache, check_same_model
-from ..state.stored import Tensors, restore_state, store_state
+from ..replies.stored_cache import can_store, checksum_of, restore_cache, store_cache
+from ..state.stored import Tensors
 from .history import Message, image_parts, image_sources, to_messages
 from .image_store import image_store_of
 from .pictures import label_of, read_picture, read_pictures
@@ -40,10 +36,8 @@ def _record_checksum(record: dict[str, Any]) -> str:
 
 
 def _cache_checksum(layout: dict[str, Any], tensors: Tensors) -> str:
-    """Covers the layout, and the name, type, shape and bytes of every tensor but the pictures."""
-    names = sorted(name for name in tensors if not name.startswith(_PICTURE))
-    kinds = [(name, tensors[name].dtype, tuple(tensors[name].shape)) for name in names]
-    return digest([layout, kinds, checksums(tensors[name].cpu() for name in names)])
+    """The pictures have their own."""
+    return checksum_of(layout, {n: t for n, t in tensors.items() if not n.startswith(_PICTURE)})
 
 
 def _take_pictures(history: list[Message]) -> Tensors:
@@ -60,62 +54,14 @@ def _take_pictures(history: list[Message]) -> Tensors:
     return tensors
 
 
-def _stored_cache(cache: ChatCache) -> tuple[dict[str, Any], Tensors]:
-    """Its layout, which is JSON, and its tensors. `_restored_cache` is the inverse."""
-    tokens = len(cache.token_ids)
-    tensors, states = {"token_ids": torch.tensor(cache.token_ids)}, {}
-    for index, layer in enumerate(cache.layers):
-        if isinstance(layer, BatchView):
-            if layer.index == 0:
-                row = copy.deepcopy(layer.batch.rows[0])
-                row.rewind(tokens)  # an interrupted step may have gone further
-                states[str(index)] = store_state(row, str(index), tensors)
-        elif not holds_nothing(layer):
-            tensors[f"{index}.keys"] = layer.keys[:, :, :tokens].contiguous()
-            tensors[f"{index}.values"] = layer.values[:, :, :tokens].contiguous()
-    layout = {"states": states, "past_rope_boundary": cache.state.is_past_rope_boundary}
-    images = []
-    for places, image in cache.images.placed:
-        images.append({"places": places, "key": image.key, "text": image.text, "grid": image.grid})
-        tensors[f"features.{image.key}"] = image.rows
-    return layout | {"images": images, "mtp": store_mtp_cache(cache, tensors)}, tensors
-
-
-def _restored_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) -> ChatCache:
-    tokens = tensors["token_ids"].tolist()
-    for index, layer in enumerate(cache.layers):
-        if record := layout["states"].get(str(index)):
-            if isinstance(layer, PagedOnFirstUse):
-                layer = cache.layers[index] = PagedLayer.alone(*record["page_shapes"][0][1:4])
-            layer.batch.require_batch(1)
-            restore_state(layer.batch.rows[0], record, tensors)
-            tokens = tokens[: record["length"]]
-        elif not isinstance(layer, BatchView) and not holds_nothing(layer):
-            layer.update(tensors[f"{index}.keys"], tensors[f"{index}.values"])
-    cache.state.tokens, cache.state.is_past_rope_boundary = tokens, layout["past_rope_boundary"]
-    placed, encoded = [], dict[str, EncodedImage]()
-    for each in layout.get("images", ()):
-        image = EncodedImage(
-            tensors[f"features.{each['key']}"], each["key"], each["text"], each["grid"]
-        )
-        placed.append(PlacedImage(each["places"], encoded.setdefault(image.key, image)))
-    cache.images = PromptImages(placed)
-    return cache
-
-
 def save_chat(
     path: Path, state: dict[str, Any], model: LanguageModel, cache: ChatCache | None
 ) -> None:
     """`state` must have a copy of the history, which is changed."""
     identity, tensors = fingerprint(model, is_for_a_file=True), _take_pictures(state["history"])
     record = {"version": VERSION, **state, "fingerprint": identity._asdict(), "cache": None}
-    if (
-        cache is not None
-        and cache.fingerprint == identity
-        and cache.token_ids
-        and not (isinstance(cache.state, StockState) and cache.state.is_recurrent)
-    ):
-        layout, cached = _stored_cache(cache)
+    if cache is not None and cache.fingerprint == identity and cache.token_ids and can_store(cache):
+        layout, cached = store_cache(cache)
         tensors |= cached
         record["cache"] = {"layout": layout, "checksum": _cache_checksum(layout, tensors)}
     try:
@@ -199,7 +145,7 @@ def _read_cache(
     tensors = load_file(path, backend="pread")
     if stored["checksum"] != _cache_checksum(stored["layout"], tensors):
         raise ValueError("it does not match its checksum")
-    cache = _restored_cache(ChatCache(model, identity), stored["layout"], tensors)
+    cache = restore_cache(ChatCache(model, identity), stored["layout"], tensors)
     restore_mtp_cache(cache, model, stored["layout"].get("mtp"), tensors)
     store = image_store_of(model)
     store.follow_model(identity)
