@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
 
 from ..generation.images import NO_IMAGES, PromptImages
@@ -17,6 +18,8 @@ from ..nn.stock_state import StockState
 from ..quantize.memory_check import available_bytes
 from ..replies.fingerprint import fingerprint
 from ..replies.prefix_cache import ChatCache, cache_for_prompt
+from .prompt_files import PromptFiles
+from .prompt_store import PromptStore
 
 _MOST_IDLE = 64
 
@@ -29,7 +32,9 @@ def _by_page(nbytes: Callable[[int], int]) -> Callable[[int], int]:
 class CachePool:
     """Memory that caches share is counted for each of them, to be on the safe side."""
 
-    def __init__(self, model: LanguageModel, budget: int | None) -> None:
+    def __init__(
+        self, model: LanguageModel, budget: int | None, files: PromptFiles | None = None
+    ) -> None:
         self._model, self._identity = model, fingerprint(model)
         sample = self.new_cache()
         if isinstance(sample.state, StockState):
@@ -46,6 +51,7 @@ class CachePool:
             )
         self._idle: list[ChatCache] = []  # the least recently used first
         self.idle_bytes = 0
+        self._store = None if files is None else PromptStore(model, sample, files)
 
     @cached_property
     def _mtp_bytes(self) -> Callable[[int], int]:
@@ -81,6 +87,8 @@ class CachePool:
         before, self._identity = self._identity, fingerprint(self._model)
         if self._identity != before:
             self._idle, self.idle_bytes = [], 0
+            if self._store is not None:
+                self._store = PromptStore(self._model, self.new_cache(), self._store.files)
         return self._identity != before
 
     def cache_for(
@@ -96,6 +104,26 @@ class CachePool:
         if any(cache is best for cache in self._idle):
             self._idle.sort(key=lambda cache: cache is best)
         return cache_for_prompt(self._model, tokens, best, self._identity, images=images)
+
+    def is_on_disk(
+        self, tokens: list[int], in_use: Iterable[ChatCache], images: PromptImages
+    ) -> bool:
+        """Whether files hold a prefix that is enough longer than any in memory."""
+        if self._store is None:
+            return False
+        caches = (*in_use, *self._idle)
+        held = (each.state.reachable(each.matching_length(tokens, images)) for each in caches)
+        return self._store.has_more(tokens, images, max(held, default=0))
+
+    def fetch(self, tokens: list[int], images: PromptImages) -> Future[ChatCache | None]:
+        """Reads that prefix in the background. Give the result to `keep`."""
+        assert self._store is not None
+        return self._store.fetch(tokens, images, self.new_cache())
+
+    def save(self, cache: ChatCache) -> None:
+        """To disk, in the background."""
+        if self._store is not None:
+            self._store.save(cache)
 
     def keep(self, cache: ChatCache) -> None:
         held = cache.token_ids

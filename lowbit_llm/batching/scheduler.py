@@ -2,8 +2,10 @@
 
 import logging
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from typing import TypeVar
 
@@ -17,14 +19,18 @@ from ..generation.speculation import propose
 from ..generation.stream import Stream, feed, prompt_pieces
 from ..kernels.structs import PAGE_TOKENS
 from ..replies.options import token_limit
+from ..replies.prefix_cache import ChatCache
 from ..replies.token_stream import PrefillProgress, start_stream
 from .cache_pool import CachePool
 from .job import Job
+from .prompt_files import PromptFiles
 
 logger = logging.getLogger("lowbit_llm.batching")
 
 # A prompt waits for another to cache their common prefix, if that saves this many tokens.
 _PREFIX_WORTH_WAITING = 16
+# How long a step with nothing else to do waits for the disk.
+_FETCH_SECONDS = 0.002
 
 Result = TypeVar("Result")
 
@@ -50,7 +56,12 @@ class Scheduler:
 
     @torch.no_grad()
     def __init__(
-        self, model: LanguageModel, max_streams: int, cache_budget: int | None, prefill_tokens: int
+        self,
+        model: LanguageModel,
+        max_streams: int,
+        cache_budget: int | None,
+        prefill_tokens: int,
+        files: PromptFiles | None = None,
     ) -> None:
         """`prefill_tokens` of prompts are read per step while replies are waiting for tokens."""
         if model.config.is_encoder_decoder:
@@ -58,7 +69,7 @@ class Scheduler:
         if type(max_streams) is not int or max_streams < 1:
             raise ValueError(f"max_streams must be 1 or more, not {max_streams!r}.")
         self._model, self._max_streams, self._prefill_tokens = model, max_streams, prefill_tokens
-        self.pool = CachePool(model, cache_budget)
+        self.pool = CachePool(model, cache_budget, files)
         self._runner = runner_for(model, self.pool.new_cache())
         self._boundary, keeps_changing = self._runner.rope_boundary
         # Past its boundary, a dynamic rotary embedding remembers the longest text of any request.
@@ -71,6 +82,9 @@ class Scheduler:
         self._overtakes = 0  # of the job that has waited longest for memory
         self._is_oldest_turn = False
         self.preemptions = self.shared_pass_failures = self.used_bytes = 0
+        self.others_bytes = 0  # in use by the schedulers that share its cores and cache budget
+        self._fetch: tuple[Job, Future[ChatCache | None]] | None = None
+        self._has_fetched: weakref.WeakSet[Job] = weakref.WeakSet()
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -92,13 +106,16 @@ class Scheduler:
     @torch.no_grad()
     def step(self) -> None:
         self._update_queues()
-        if self._waiting and not self._running and self.pool.follow_model():
+        if self._fetch is not None:
+            self._finish_fetch(*self._fetch)
+        elif self._waiting and not self._running and self.pool.follow_model():
             self._runner = runner_for(self._model, self.pool.new_cache())
         self._admit()
         for stream in self._running:
             stream.cross_rope_boundary()
         decoding = [stream for stream in self._running if stream.is_decoding]
-        pieces = self._read_prompts(self._prefill_tokens if decoding else self._runner.chunk_tokens)
+        is_alone = not decoding and not self.others_bytes
+        pieces = self._read_prompts(self._runner.chunk_tokens if is_alone else self._prefill_tokens)
         only_decodes, start = not pieces, time.perf_counter()
         # A draft needs at most one more page.
         may_draft = only_decodes and self._bytes_in_use(PAGE_TOKENS) <= self.pool.budget
@@ -148,9 +165,10 @@ class Scheduler:
                 del self._running[stream]
                 if job.error is None and stream.state.tokens:
                     self.pool.keep(stream.cache)
+                    self.pool.save(stream.cache)
 
     def _admit(self) -> None:
-        """In order of arrival, but past jobs that wait for a prefix or for memory."""
+        """In order of arrival, but past jobs that wait for a prefix, the disk or memory."""
         is_overtaking = False
         for job in list(self._waiting):
             if len(self._running) >= self._max_streams:
@@ -163,6 +181,8 @@ class Scheduler:
                 if self._running and not self._has_room_for(job):
                     is_overtaking = True
                     continue
+                if self._waits_for_disk(job):
+                    continue
                 self._overtakes = self._overtakes + 1 if is_overtaking else 0
                 self._start(job)
             self._waiting.remove(job)
@@ -173,7 +193,28 @@ class Scheduler:
         own = self.pool.bytes_for(len(job.tokens))
         if job.decoding.speculation.needs_mtp_cache:
             own += self.pool.mtp_bytes_for(len(job.tokens), self._runner.chunk_tokens)
-        return own + self._bytes_in_use(PAGE_TOKENS, with_snapshots=False) <= self.pool.budget
+        others = self.others_bytes + self._bytes_in_use(PAGE_TOKENS, with_snapshots=False)
+        return own + others <= self.pool.budget
+
+    def _waits_for_disk(self, job: Job) -> bool:
+        """One prefix is read at a time, which may serve the other jobs too."""
+        if self._fetch is not None and self._fetch[0] is job:
+            return True
+        in_use = (stream.cache for stream in self._running)
+        if job in self._has_fetched or not self.pool.is_on_disk(job.tokens, in_use, job.images):
+            return False
+        if self._fetch is None:
+            self.pool.leave_room(self._bytes_in_use() + self.pool.bytes_for(len(job.tokens)))
+            self._fetch = job, self.pool.fetch(job.tokens, job.images)
+        return True
+
+    def _finish_fetch(self, job: Job, fetch: Future[ChatCache | None]) -> None:
+        if wait([fetch], 0 if self._running else _FETCH_SECONDS).done:
+            self._fetch = None
+            self._has_fetched.add(job)
+            with _failing_alone(job):
+                if (cache := fetch.result()) is not None:
+                    self.pool.keep(cache)
 
     def _start(self, job: Job) -> None:
         cache = self.pool.cache_for(
