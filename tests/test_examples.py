@@ -47,8 +47,9 @@ def test_readme(tmp_path, monkeypatch, capsys):
     "page", [page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")]
 )
 def test_docs(beside_a_save, capsys, page):
-    if page == "server.md":
-        with serving("smollm2-int4") as (http, _):
+    if page in ("server.md", "rag.md"):
+        command = re.search(r"lowbit-llm serve (.+)", (ROOT / "docs" / page).read_text("utf-8"))
+        with serving(*command[1].split()) as (http, _):
             port = str(http.base_url.port)
             run_samples(ROOT / "docs" / page, lambda code: code.replace("8000", port))
     else:

@@ -525,18 +525,20 @@ def test_under_torchrun(saved, tmp_path):
 @pytest.mark.slow(40)
 def test_the_server_starts_its_ranks_and_ends_when_one_is_lost(saved, tokenizer):
     folder = saved["qwen3_5_text"]
-    command = [sys.executable, "-m", "lowbit_llm", "serve", folder, "--ranks=2", "--port=0"]
+    models = f"split={folder}", f"whole={folder}"
+    command = [sys.executable, "-m", "lowbit_llm", "serve", *models, "--ranks=2", "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if "Serving at" in line).split()[-1]
-            body = json.dumps({"prompt": "Hello", "max_tokens": 9, "temperature": 0}).encode()
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with opener.open(f"{url}/completions", body, timeout=120) as response:
-                text = json.load(response)["choices"][0]["text"]
+            opener, texts = urllib.request.build_opener(urllib.request.ProxyHandler({})), set()
+            for name in ("split", "whole", "split"):
+                body = {"model": name, "prompt": "Hello", "max_tokens": 9, "temperature": 0}
+                with opener.open(f"{url}/completions", json.dumps(body).encode(), 120) as response:
+                    texts.add(json.load(response)["choices"][0]["text"])
             [follower] = psutil.Process(server.pid).children()
             follower.kill()
             assert server.wait(120) == 1 and "Rank 1 has ended" in server.stderr.read()
         finally:
             server.kill()
     [alone] = generate_many(load(None, folder), tokenizer, ["Hello"], max_new_tokens=9)
-    assert text == alone.text
+    assert texts == {alone.text}

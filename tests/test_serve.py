@@ -40,7 +40,7 @@ ENDLESS = {"prompt": "Once", "max_tokens": 900, "ignore_eos": True}
 
 @contextmanager
 def serving(folder, *flags):
-    command = [sys.executable, "-m", "lowbit_llm", "serve", folder, "--port", "0", *flags]
+    command = [sys.executable, "-m", "lowbit_llm", "serve", folder, *flags, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if "Serving at" in line)

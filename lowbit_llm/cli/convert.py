@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..checkpoints.destination import check_destination
+from ..checkpoints.pipelines import copy_pipeline
 from ..loading.explain import explain
 from ..quantize.memory_check import existing_folder
 from .loading import add_conversion_arguments, add_model_arguments, load_model
@@ -21,4 +22,5 @@ def run(arguments: argparse.Namespace) -> None:
     # Packed weights wait on the disk that they are saved to, so that memory holds about a layer.
     model = load_model(arguments, offload_folder=str(existing_folder(arguments.output)))
     model.save_low_bit(arguments.output)
+    copy_pipeline(arguments.model, Path(arguments.output))
     print(f"Saved {explain(model).nbytes / 1e6:,.1f} MB to {arguments.output}")

@@ -1,4 +1,4 @@
-"""Serve a model with OpenAI's HTTP API."""
+"""Serve models with OpenAI's HTTP API."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 from ..quantize.config import size_in_bytes
+from ..serve.settings import Settings
 from . import loading, ranks
 from .terminal import note
 
@@ -17,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_drafting_arguments(parser)
     ranks.add_arguments(parser)
     add, count = parser.add_argument, loading.at_least
+    add(
+        "more",
+        nargs="*",
+        default=[],
+        metavar="MODEL",
+        help="further models, LoRA adapters, embedders and rerankers; NAME=MODEL renames any",
+    )
     add("--host", default="127.0.0.1", help="default: this machine only")
     add("--port", type=count(0), default=8000, help="0 picks a free one (default: 8000)")
     add("--api-key", default=os.environ.get("LOWBIT_API_KEY"), help="default: $LOWBIT_API_KEY")
@@ -25,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=count(2), help="tokens of prompt and reply (default: the model's)")
     add("--max-body", default="2 MB", metavar="SIZE", help="of a request (default: 2 MB)")
     add("--cache-budget", metavar="SIZE", help="for KV caches (default: 1/4 of the free memory)")
+    add(
+        "--memory-budget",
+        metavar="SIZE",
+        help="for the weights of all loaded models (default: 1/2 of the free memory)",
+    )
+    add("--prompt-cache", type=Path, metavar="FOLDER", help="keep prompts' caches there, on disk")
+    add("--prompt-cache-size", metavar="SIZE", help="of that folder's files (default: 10 GB)")
     add(
         "--prefill-tokens",
         type=count(1),
@@ -51,19 +66,19 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(arguments: argparse.Namespace) -> None:
-    if ranks.own_rank(arguments):
-        ranks.follow(arguments)
-        return
-    try:
-        from ..serve.app import Settings, create_app
-        from ..serve.connections import Server
-    except ImportError as error:
-        raise ImportError(f"{error}. In the checkout, run: pip install '.[serve]'") from None
+def settings_of(arguments: argparse.Namespace) -> Settings:
     if arguments.api_key == "":
         raise ValueError("The API key is empty. Give one, or leave it unset.")
-    settings = Settings(
-        Path(arguments.model).name if os.path.exists(arguments.model) else arguments.model,
+    if arguments.prompt_cache_size and not arguments.prompt_cache:
+        raise ValueError("--prompt-cache-size needs a folder. Add --prompt-cache FOLDER.")
+    if arguments.prompt_cache and arguments.ranks > 1:
+        raise ValueError(
+            "--prompt-cache cannot go with --ranks, since each rank holds only a part of a cache. "
+            "Leave out one of them."
+        )
+    disk_bytes = size_in_bytes(arguments.prompt_cache_size, "--prompt-cache-size")
+    return Settings(
+        arguments.model,
         arguments.api_key,
         arguments.max_streams,
         arguments.max_queue,
@@ -71,15 +86,33 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.max_length,
         size_in_bytes(arguments.cache_budget, "--cache-budget"),
         arguments.prefill_tokens,
+        memory_budget=size_in_bytes(arguments.memory_budget, "--memory-budget"),
+        prompt_cache=arguments.prompt_cache and arguments.prompt_cache.expanduser(),
+        prompt_cache_bytes=disk_bytes or Settings.prompt_cache_bytes,
     )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        from ..serve.app import app_for
+        from ..serve.connections import Server
+        from ..serve.hosting import Hosts
+        from . import served
+    except ImportError as error:
+        raise ImportError(f"{error}. In the checkout, run: pip install '.[serve]'") from None
+    settings = settings_of(arguments)
+    if ranks.own_rank(arguments):
+        ranks.follow(served.first_arguments(arguments))
+        return
     # Before the model loads, so that a port in use shows at once. Clients wait until it has.
-    with listen(arguments.host, arguments.port) as listener, ranks.generator(arguments) as loaded:
-        model, tokenizer = loaded
-        settings.drafting = loading.drafting_options(arguments, tokenizer)
-        app = create_app(model, tokenizer, settings)
+    with (
+        listen(arguments.host, arguments.port) as listener,
+        served.sources(arguments) as sources,
+    ):
+        hosts = Hosts(sources, settings)
         host = f"[{arguments.host}]" if listener.family == socket.AF_INET6 else arguments.host
         note(f"Serving at http://{host}:{listener.getsockname()[1]}/v1")
-        server = Server(app, arguments.drain_seconds, app.state.hosts.stop)
+        server = Server(app_for(hosts), arguments.drain_seconds, hosts.stop)
         # uvicorn drains, and then raises the signal again for the handler that it found.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         server.run([listener])

@@ -113,7 +113,7 @@ class SavesLowBit(LanguageModel):
         save_checkpoint(self, origin_of(self), save, folder, options, adapter_alone)
 
 
-def _put_floats_first(module: nn.Module) -> bool:
+def put_floats_first(module: nn.Module) -> bool:
     """Libraries such as sentence-transformers take a model's dtype from its first parameter."""
     tables: list[dict[str, Any]] = [module._parameters, module._modules]
     for table in tables:
@@ -121,7 +121,7 @@ def _put_floats_first(module: nn.Module) -> bool:
             if isinstance(member, nn.Parameter):
                 found = member.is_floating_point()
             else:
-                found = member is not None and _put_floats_first(member)
+                found = member is not None and put_floats_first(member)
             if found and not isinstance(module, nn.Sequential | nn.ModuleList):
                 table.update({key: table.pop(key) for key in list(table) if key != name})
             if found:
@@ -151,7 +151,7 @@ def equip(
         if isinstance(model, PreTrainedModel):
             extend(model, SavesLowBit)
             if not isinstance(model, GenerationMixin):
-                _put_floats_first(model)
+                put_floats_first(model)
     model._lowbit_runtime = replace(
         runtime,
         origin=origin,

@@ -11,14 +11,15 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from ..generation.runtime import LanguageModel
-from .hosting import Hosts, Settings
+from .hosting import Hosts
 from .protocol import ApiError
-from .routes import completions, status
+from .routes import completions, retrieval, status
 from .service import Service, service_of
+from .settings import Generator, Settings, Source
 
 __all__ = ["Settings", "app_for", "create_app"]
 
-_GUARDED = completions, status
+_GUARDED = completions, retrieval, status
 
 
 async def _authorize(http: Request) -> None:
@@ -58,4 +59,5 @@ def app_for(hosts: Hosts) -> FastAPI:
 
 def create_app(model: LanguageModel, tokenizer: Any, settings: Settings) -> FastAPI:
     """For one model that is loaded already."""
-    return app_for(Hosts(model, tokenizer, settings))
+    generator = Generator(model, tokenizer, settings.drafting)
+    return app_for(Hosts([Source(settings.model_name, "generation", lambda: generator)], settings))
