@@ -17,10 +17,11 @@ from tiny import byte_tokenizer, low_bit_model
 from lowbit_llm.batching.job import Job, Listener
 from lowbit_llm.cli.serve import listen
 from lowbit_llm.generation.runner import ProgramRunner
-from lowbit_llm.serve import connections, grammar
+from lowbit_llm.serve import connections
 from lowbit_llm.serve.app import Settings, create_app
 from lowbit_llm.serve.planner import Planner
 from lowbit_llm.serve.protocol import ApiError, ChatRequest, CompletionRequest, parse
+from lowbit_llm.syntax import grammar
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -78,7 +79,9 @@ def with_schema(schema, type="json_schema"):
 
 def with_tool(schema):
     return HELLO | {
-        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        "tools": [
+            {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+        ]
     }
 
 
@@ -97,7 +100,7 @@ def chain(length, names="a", beside=None):
     ("body", "message"),
     [
         (with_schema(chain(4000)), "response_format cannot be enforced: it needs more"),
-        (with_tool(chain(30, "ab", {"type": "object"})), "tools cannot be enforced: it needs more"),
+        (with_tool(chain(60, "ab", {"type": "object"})), "cannot be enforced: it needs more"),
         (with_tool({"properties": {"a": {"const": "x" * 40_000}}}), "32000 characters at most"),
         (with_schema({"type": "integer"}, "json_object"), 'needs the type "json_schema"'),
         (HELLO | {"n": 9}, "holds 8 at most. Lower n"),

@@ -7,9 +7,9 @@ import torch
 from tiny import TEMPLATE, byte_tokenizer, low_bit_model
 
 from lowbit_llm.batching.job import Listener
+from lowbit_llm.chat.tools import results_as_text
 from lowbit_llm.serve.planner import Planner
 from lowbit_llm.serve.protocol import ChatRequest, parse
-from lowbit_llm.serve.tools import with_tools_as_text
 
 PARAMETERS = {"properties": {"x": {"const": 1}}, "required": ["x"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
@@ -119,6 +119,6 @@ def test_a_template_that_demands_alternation(model):
 def test_each_run_of_results_ends_with_what_to_do_next(tools, reminded):
     roles = ["user", "assistant", "tool", "tool", "assistant", "tool"]
     messages = [{"role": role, "content": f"text {i}"} for i, role in enumerate(roles)]
-    texts = [each["content"] for each in with_tools_as_text(messages, tools)[-len(roles) :]]
+    texts = [each["content"] for each in results_as_text(messages, bool(tools))]
     assert all(f"text {i}" in text for i, text in enumerate(texts))
     assert [i for i, text in enumerate(texts) if "Use this result" in text] == reminded

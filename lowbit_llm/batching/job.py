@@ -21,10 +21,12 @@ class Completion:
     prompt_tokens: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)  # with the token that ended the text
-    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    finish_reason: str | None = None  # "stop", "tool_calls", "length", "cancelled" or "error"
     cached_tokens: int = 0  # of the prompt
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     error: str | None = None  # what went wrong, if the reason is "error"
+    reasoning_content: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Listener:

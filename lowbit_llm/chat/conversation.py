@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,9 +11,11 @@ from ..replies.options import split_options, token_limit, with_defaults
 from ..replies.prefix_cache import ChatCache
 from ..replies.text_stream import shared_length
 from ..replies.token_stream import PrefillProgress
+from ..syntax.tool import format_as_json, tool_as_json
 from .history import Content, Message, image_parts, new_message, to_messages, with_plain_text
 from .image_dialect import dialect_with_images
 from .notebook import NotebookView, ShownText, Stopped, in_notebook
+from .reply_plan import ReplyPlan, take_plan_options
 from .storage import load_chat, save_chat
 from .turn import Reply, Turn, TurnStats
 
@@ -36,7 +39,9 @@ class Chat:
         system: A system message.
         history: Earlier (question, reply) pairs or messages.
         when_full: "error", or "drop" to forget the oldest turns but keep the system message.
-        **options: Defaults for each turn: options of `generate` and chat template variables.
+        **options: Defaults for each turn: options of `generate`, chat template variables, and
+            `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `stop`, `seed` and
+            `separate_reasoning`.
 
     Attributes:
         history: The messages. They may be edited freely between turns.
@@ -79,7 +84,8 @@ class Chat:
         """Yields the reply piece by piece.
 
         `options` override the chat's own for this turn. `on_progress` is called with the prompt's
-        `total`, `cached` and `processed` tokens as it is read.
+        `total`, `cached` and `processed` tokens as it is read. `on_delta` is called with each new
+        part of the reply, such as {"reasoning_content": "Let me"}.
         """
         shown = ""
         for reply in self._run([*to_messages(self.history), new_message(text, role)], options):
@@ -112,6 +118,10 @@ class Chat:
         history = to_messages(self.history)
         # A draft model changes no reply, so the chat is whole without it.
         options = {key: value for key, value in self._options.items() if key != "assistant_model"}
+        if options.get("tools"):
+            options["tools"] = list(map(tool_as_json, options["tools"]))
+        if options.get("response_format"):
+            options["response_format"] = format_as_json(options["response_format"])
         state = {"history": history, "options": options, "when_full": self._when_full}
         save_chat(Path(path), state, self._model, self._cache)
 
@@ -137,14 +147,14 @@ class Chat:
         return chat
 
     def _without_oldest_turns(
-        self, messages: list[Message], options: dict[str, Any]
+        self, messages: list[Message], options: dict[str, Any], plan: ReplyPlan
     ) -> list[Message]:
-        for_generate, for_template = split_options(options)
+        for_generate, _ = split_options(options)
         limit = token_limit(self._model, for_generate)
         room = limit - min(for_generate.get("max_new_tokens") or limit // 4, limit // 2)
 
         def length(candidate: list[Message]) -> int:
-            return len(self._dialect.prompt_ids(candidate, for_template))
+            return len(self._dialect.prompt_ids(*plan.for_template(candidate)))
 
         def kept_from(start: int) -> list[Message]:
             older = [each for each in messages[:start] if each["role"] == "system"]
@@ -174,16 +184,31 @@ class Chat:
             for listener in filter(None, listeners):
                 listener(progress)
 
+        on_delta, seed = options.pop("on_delta", None), options.pop("seed", None)
+        if not isinstance(seed, Integral | None):
+            raise TypeError(f"seed must be an integer, not {type(seed).__name__}.")
+        asked = ({"separate_reasoning": True} if on_delta else {}) | take_plan_options(options)
+        plan = ReplyPlan(self._model, self._dialect, split_options(options)[1], **asked)
         self._dialect.read_images(messages)
         if self._when_full == "drop":
-            messages = self._without_oldest_turns(messages, options)
+            messages = self._without_oldest_turns(messages, options, plan)
         turn = Turn(
-            self._model, self._dialect, messages, self._cache, options, on_progress, owns_cache=True
+            self._model,
+            self._dialect,
+            messages,
+            self._cache,
+            options,
+            on_progress,
+            owns_cache=True,
+            plan=plan,
+            seed=None if seed is None else int(seed),
         )
         self._running, self._cache = turn, turn.cache
         self.stats.append(turn.stats)
         for reply in turn:
             self.history = messages + reply.messages
+            for delta in reply.deltas if on_delta else ():
+                on_delta(delta)
             yield _text_of(reply)
             if self._running is not turn:  # a later turn or an undo has taken over
                 return

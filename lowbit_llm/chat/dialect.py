@@ -1,5 +1,7 @@
 """How a model's conversations are written as tokens, and how its replies are read."""
 
+import re
+import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +12,11 @@ from jinja2 import TemplateError
 from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.runtime import LanguageModel
 from ..replies.fingerprint import Fingerprint
+from ..syntax.markers import Markers
+from ..syntax.reader import ReplyFormat
 from .history import TEXT_ONLY, Message, is_empty, require_known_parts
 from .template import Template
+from .tool_template import REASONING_KEYS, ToolTemplate
 
 # Every format shows the first two, and most have no need to link a result to its call.
 _UNCHECKED = {
@@ -19,8 +24,20 @@ _UNCHECKED = {
     ("assistant", "content"),
     ("tool", "tool_call_id"),
     ("tool", "name"),
+    # Templates leave out earlier reasoning on purpose.
+    *(("assistant", key) for key in REASONING_KEYS),
 }
 _MOST_CHECKS = 16
+# Put into a token's text where a message spells it. The two sides are tokenized apart.
+SEAM = uuid.uuid4().hex
+
+
+def with_seams(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return tokens.sub(lambda found: found[0][0] + SEAM + found[0][1:], value)
+    if isinstance(value, dict):
+        return {key: with_seams(each, tokens) for key, each in value.items()}
+    return [with_seams(each, tokens) for each in value] if isinstance(value, list) else value
 
 
 def _dropped_fields(
@@ -62,6 +79,25 @@ class Dialect:
             raise TypeError(f"Expected a tokenizer, not {type(tokenizer).__name__}.")
         self.tokenizer = tokenizer
         self._end_of_turn: dict[str | None, int | None] = {}  # by the template that was passed
+        self._formats: dict[str | None, tuple[ToolTemplate, ReplyFormat]] = {}  # likewise
+
+    def reply_format(self, arguments: dict[str, Any]) -> tuple[ToolTemplate, ReplyFormat]:
+        if (source := arguments.get("chat_template")) not in self._formats:
+            template = ToolTemplate(self.tokenizer, source)
+            markers = Markers(self.tokenizer, template.syntax.forms, self.plain_text)
+            self._formats[source] = template, ReplyFormat(template.syntax, markers)
+        return self._formats[source]
+
+    def with_spelled_tokens(self, messages: list[Message], markers: Markers) -> list[Message]:
+        """What users and tools write stays text, even if it is the name of a marker."""
+        if not self.tokenizer.is_fast or getattr(self.tokenizer, "sanitize_control_tokens", False):
+            return messages
+        return [
+            each | {"content": with_seams(each["content"], markers.reserved)}
+            if each["role"] in ("user", "tool") and "content" in each
+            else each
+            for each in messages
+        ]
 
     def read_images(self, messages: list[Message]) -> None:
         """Puts pictures in place of paths and URLs. It comes before `prompt_ids`."""
@@ -109,6 +145,10 @@ class Dialect:
             raise ValueError(f"The model's chat template refused this history: {error}") from None
 
     def _tokenize(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
+        if SEAM in str([message.get("content") for message in messages]):
+            text = Template(self.tokenizer, arguments).render(messages, add_generation_prompt=True)
+            parts = self.tokenizer(text.split(SEAM), add_special_tokens=False, verbose=False)
+            return [token for ids in parts["input_ids"] for token in ids]
         encoded = self.tokenizer.apply_chat_template(
             messages,
             add_generation_prompt=True,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..batching.job import Completion, Job, Listener, check_prompt, decode_continuation, plan_reply
+from ..batching.job import Completion, Job, Listener, check_prompt, plan_reply
 from ..batching.scheduler import Scheduler
 from ..generation.images import NO_IMAGES
 from ..generation.runtime import runtime_of
@@ -18,8 +18,10 @@ from ..kernels.chunks import CHUNK_TOKENS
 from ..quantize.config import size_in_bytes
 from ..replies.fingerprint import fingerprint
 from ..replies.options import split_options, token_limit
+from ..syntax.reader import Reader, add_deltas
 from .history import Message, image_parts, to_messages
 from .image_dialect import dialect_with_images
+from .reply_plan import ReplyPlan, TextPlan, take_plan_options
 
 Prompt = str | list[Message]
 
@@ -47,6 +49,14 @@ def _naming_prompt(index: int) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise type(error)(f"Prompt {index}: {error}") from None
+
+
+def _separate(completion: Completion, reader: Reader) -> None:
+    message = add_deltas({}, reader.read(completion.text, True))
+    completion.text = message.get("content", "")
+    completion.reasoning_content = message.get("reasoning_content", "")
+    completion.tool_calls = message.get("tool_calls", [])
+    completion.finish_reason = reader.finish_reason(completion.finish_reason)
 
 
 def _report_failures(results: list[Completion]) -> None:
@@ -84,12 +94,14 @@ def generate_many(
         progress: Shows a progress bar.
         on_result: Called with a prompt's index and result as soon as it is done, so that an
             interrupted run keeps its work.
-        **options: Options of `generate`, and variables of the chat template.
+        **options: Options of `generate`, variables of the chat template, `response_format` and
+            `stop`. For chats also `tools`, `tool_choice`, `parallel_tool_calls` and
+            `separate_reasoning`.
 
     Returns:
         In the prompts' order, objects with `text`, `token_ids`, `finish_reason`, `prompt_tokens`,
-        `cached_tokens`, `speculation` and `error`. A reply whose logits are NaN ends with the
-        reason "error" and a warning, and the others go on.
+        `cached_tokens`, `speculation`, `error`, `reasoning_content` and `tool_calls`. A reply whose
+        logits are NaN ends with the reason "error" and a warning, and the others go on.
 
     Raises:
         FloatingPointError: If that happened to every reply.
@@ -101,38 +113,47 @@ def generate_many(
     if ranks := runtime_of(model).ranks:
         seeds = ranks.agreed("the seeds of generate_many", list(map(int, seeds)))
     tokenizer, identity = dialect.tokenizer, cache(lambda: fingerprint(model))
+    asked = take_plan_options(options)
     for_generate, for_template = split_options(options)
-    if for_template and all(isinstance(prompt, str) for prompt in prompts):
-        raise TypeError(f"{min(for_template)} is not a generation option.")
+    for_texts = {name: asked.get(name) for name in ("response_format", "stop")}
+    for_chats = for_template | {k: v for k, v in asked.items() if v and k not in for_texts}
+    if for_chats and all(isinstance(prompt, str) for prompt in prompts):
+        raise TypeError(f"{min(for_chats)} is not a generation option.")
+    text_plan = cache(lambda: TextPlan(model, dialect, **for_texts))
+    chat_plan = cache(lambda: ReplyPlan(model, dialect, for_template, **asked))
     budget = size_in_bytes(cache_budget, "cache_budget")
     scheduler = Scheduler(model, max_streams, budget, CHUNK_TOKENS)
-    collector, continuation = _Collector(), decode_continuation(tokenizer)
+    collector = _Collector()
     limit = min(scheduler.token_limit, token_limit(model, for_generate))
 
     def messages_of(index: int) -> list[Message]:
         dialect.read_images(messages := to_messages(prompts[index]))
         return messages
 
+    def plan_of(index: int) -> TextPlan:
+        return text_plan() if isinstance(prompts[index], str) else chat_plan()
+
     def checked_ids(index: int) -> "array[int]":
+        plan_of(index)
         with _naming_prompt(index):
             if isinstance(prompt := prompts[index], str):
                 ids = tokenizer.encode(prompt, verbose=False)
             else:
-                ids = dialect.prompt_ids(messages_of(index), for_template)
+                ids = dialect.prompt_ids(*chat_plan().for_template(messages_of(index)))
             check_prompt(model, ids, limit)
         return array("i", ids)
 
     def job_of(index: int) -> Job:
         is_text, ids = isinstance(prompts[index], str), encoded[index].tolist()
         own = for_generate if is_text else dialect.default_options | for_generate
-        stop_ids = dialect.text_stop_ids() if is_text else dialect.stop_ids(for_template)
+        plan = plan_of(index)
         with _naming_prompt(index):
-            decoding, images = plan_reply(model, ids, own, stop_ids, limit), NO_IMAGES
+            decoding = plan_reply(model, ids, plan.steered(own, ids), plan.stop_ids, limit)
+            images = NO_IMAGES
             # They are read a second time, since all prompts' images need not fit in memory.
             if not is_text and any(image_parts(to_messages(prompts[index]))):
                 images, _ = dialect.encode_images(messages_of(index), ids, identity())
-        decode = continuation if is_text else dialect.plain_text
-        return Job(ids, decoding, seeds[index], collector, decode, dialect.held_back, images)
+        return Job(ids, decoding, seeds[index], collector, plan.decode, dialect.held_back, images)
 
     encoded = list(map(checked_ids, range(len(prompts))))
     # Prompts that begin alike then follow each other, and find their prefix cached.
@@ -151,6 +172,8 @@ def generate_many(
                 if job.error is not None and not isinstance(job.error, FloatingPointError):
                     raise job.error
                 done[index := indices.pop(job)] = job.completion
+                if plan_of(index).is_read:
+                    _separate(job.completion, plan_of(index).reader(encoded[index].tolist()))
                 bar.update()
                 if on_result is not None:
                     on_result(index, job.completion)

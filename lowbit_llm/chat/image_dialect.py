@@ -6,7 +6,6 @@ and alone, and the text that it writes for the image is put into the template's 
 
 import copy
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,14 +17,12 @@ from ..generation.images import NO_IMAGES, EncodedImage, PromptImages, feature_r
 from ..generation.runtime import LanguageModel
 from ..models.vision_wrappers import sees_images
 from ..replies.fingerprint import Fingerprint, digest
-from .dialect import Dialect, dialect_of
+from .dialect import SEAM, Dialect, dialect_of, with_seams
 from .history import Message, image_parts, require_known_parts
 from .image_store import image_store_of
 from .pictures import label_of, read_pictures
 from .template import Template
 
-# Put into a token's text where a message spells it. The two sides are tokenized apart.
-_SEAM = uuid.uuid4().hex
 _SETTING = bool, int, float, str, list, tuple, dict
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
 
@@ -45,14 +42,6 @@ def _naming(picture: Any, stage: str) -> Iterator[None]:
             f"The model's {stage} refused the image {label_of(picture).name}: "
             f"{str(error).rstrip('.')}. Send it in another size."
         ) from error
-
-
-def _with_seams(value: Any, tokens: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        return tokens.sub(lambda found: found[0][0] + _SEAM + found[0][1:], value)
-    if isinstance(value, dict):
-        return {key: _with_seams(each, tokens) for key, each in value.items()}
-    return [_with_seams(each, tokens) for each in value] if isinstance(value, list) else value
 
 
 def _settings(processor: Any) -> str:
@@ -114,10 +103,10 @@ class ImageDialect(Dialect):
 
     def _tokenize(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         reserved, pictures = self._reserved_tokens(), self._pictures(messages)
-        variables = _with_seams(arguments, reserved)
+        variables = with_seams(arguments, reserved)
         variables["chat_template"] = arguments.get("chat_template")
         template = Template(self.tokenizer, variables)
-        text = template.render(_with_seams(messages, reserved), add_generation_prompt=True)
+        text = template.render(with_seams(messages, reserved), add_generation_prompt=True)
         text, *after_images = text.split(self._mark)
         if len(after_images) != len(pictures):
             raise ValueError(
@@ -132,7 +121,7 @@ class ImageDialect(Dialect):
         # As the processor does. Its templates may leave the first token to the tokenizer.
         adds_first = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         ids = []
-        for index, part in enumerate(text.split(_SEAM)):
+        for index, part in enumerate(text.split(SEAM)):
             ids += self.tokenizer.encode(
                 part, add_special_tokens=adds_first and not index, verbose=False
             )

@@ -30,7 +30,7 @@ def stream_turn(
     as_pairs = is_pairs(history) and role == "user" and not as_messages
     *earlier, question = (message.get("content") for message in messages)
     pairs = list(zip(earlier[::2], earlier[1::2], strict=True)) if as_pairs else []
-    for response, added in turn:
+    for response, added, _ in turn:
         updated = [*pairs, (question, response)] if as_pairs else messages + added
         yield (response, updated, turn.cache) if with_cache else (response, updated)
 

@@ -178,6 +178,11 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def end_ids(model: LanguageModel, extra_stop_ids: list[int]) -> list[int]:
+    """The tokens that end a reply, unless its options name others."""
+    return list(dict.fromkeys(_as_list(model.generation_config.eos_token_id) + extra_stop_ids))
+
+
 def prepare_decoding(
     model: LanguageModel,
     ids: torch.Tensor,

@@ -74,7 +74,10 @@ def start_stream(
 
 @torch.no_grad()
 def stream_steps(
-    stream: Stream, decoding: Decoding, on_progress: Callable[[PrefillProgress], None] | None = None
+    stream: Stream,
+    decoding: Decoding,
+    on_progress: Callable[[PrefillProgress], None] | None = None,
+    generator: torch.Generator | None = None,
 ) -> Iterator[Step]:
     total, cached = len(stream.tokens), len(stream.state.tokens)
 
@@ -85,6 +88,5 @@ def stream_steps(
     report()
     stream.cross_rope_boundary()
     logits = read_prompts(stream.runner, [stream], report)
-    yield from decode(
-        stream.runner, [stream], logits, decoding.chooser(torch.tensor([stream.tokens]))
-    )
+    chooser = decoding.chooser(torch.tensor([stream.tokens]), generator)
+    yield from decode(stream.runner, [stream], logits, chooser)

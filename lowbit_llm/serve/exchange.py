@@ -11,10 +11,11 @@ import torch
 
 from ..batching.job import Job, Listener
 from ..replies.token_stream import PrefillProgress
+from ..syntax.reader import Delta
+from ..syntax.rules import SchemaError
 from .engine import Engine
 from .planner import Choice
 from .protocol import ApiError
-from .reading import Delta
 
 logger = logging.getLogger("lowbit_llm.serve")
 
@@ -92,12 +93,13 @@ class Exchange(Listener):
             if is_last and (error := choice.job.error) is not None:
                 if isinstance(error, ApiError):
                     raise error
+                if isinstance(error, SchemaError):
+                    raise ApiError(400, str(error), error.param)
                 logger.error("A reply failed.", exc_info=error)
                 raise ApiError(500, f"The reply failed. {type(error).__name__}: {error!s:.500}")
             update.deltas = choice.reader.read(text, is_last) if text or is_last else []
             if is_last:
                 unfinished -= 1
                 reason = choice.job.completion.finish_reason
-                has_called = choice.reader.calls and reason == "stop"
-                update.finish_reason = "tool_calls" if has_called else reason
+                update.finish_reason = choice.reader.finish_reason(reason)
             yield update

@@ -18,9 +18,9 @@ from ..batching.scheduler import Scheduler
 from ..checkpoints.leftovers import listed
 from ..kernels.memory import return_freed_memory
 from ..quantize.memory_check import available_bytes
+from ..syntax.grammar_trial import STACK_BYTES
 from .engine import Engine, Worker
 from .exchange import Exchange
-from .grammar_trial import STACK_BYTES
 from .planner import Planner
 from .protocol import ApiError, CompletionRequest
 from .settings import Generator, Settings, Source, Task

@@ -2,9 +2,7 @@
 
 import copy
 import inspect
-import json
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
@@ -12,17 +10,18 @@ from typing import Any
 
 from jinja2 import TemplateError
 from llguidance import LLTokenizer
+from pydantic import BaseModel
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_parsing import ResponseParser
 
-from ..batching.job import Job, Listener, check_prompt, decode_continuation, plan_reply
+from ..batching.job import Job, Listener, check_prompt, plan_reply
 from ..chat.dialect import dialect_of
 from ..chat.history import Message
+from ..chat.reply_plan import ReplyPlan, TextPlan, byte_vocabulary
 from ..chat.template import Template
 from ..generation.runtime import LanguageModel
-from ..replies.options import WindowFullError
-from . import tools
-from .grammar import Constraint, byte_vocabulary, compile_grammar, json_rule
+from ..replies.options import WindowFullError, end_ids
+from ..syntax.reader import Reader
+from ..syntax.rules import SchemaError
 from .protocol import (
     ApiError,
     ChatMessage,
@@ -30,10 +29,8 @@ from .protocol import (
     CompletionRequest,
     GenerationRequest,
 )
-from .reading import THINK_CLOSE, THINK_OPEN, MessageReader, Reader, tagged_template
 from .sampling import generate_options
 
-_PROMPT_END_TOKENS = 64
 # Arguments of `apply_chat_template` itself: a client's template would be code that we run. And the
 # special tokens, which a template writes for each message, however long a client makes them.
 _NOT_VARIABLES = {
@@ -54,11 +51,6 @@ def _message(given: ChatMessage) -> Message:
     parts = given.content or ""
     message["content"] = parts if isinstance(parts, str) else "\n".join(p.text for p in parts)
     message["role"] = "system" if given.role == "developer" else given.role
-    for call in message.get("tool_calls", ()):
-        try:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-        except (ValueError, RecursionError):
-            raise ApiError(400, "A tool call's arguments are not JSON.", "messages") from None
     return message
 
 
@@ -73,17 +65,11 @@ def _alternating(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _format_rules(request: GenerationRequest) -> str | None:
-    format = request.response_format
-    if format is not None and format.json_schema is not None and format.type != "json_schema":
-        raise ApiError(400, 'A json_schema needs the type "json_schema".', "response_format")
-    if format is None or format.type == "text":
-        return None
-    if format.type == "json_object":
-        return json_rule("value", {"type": "object"})
-    if format.json_schema is None:
-        raise ApiError(400, "response_format lacks its json_schema.", "response_format")
-    return json_rule("value", format.json_schema.schema_)
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    is_model = isinstance(value, BaseModel)
+    return value.model_dump(exclude_none=True, by_alias=True) if is_model else value
 
 
 class Planner:
@@ -94,13 +80,11 @@ class Planner:
         self._model, self._tokenizer = model, tokenizer
         self._limit, self._drafting = limit, drafting
         self._dialect = dialect_of(model, tokenizer)
-        self._continuation = decode_continuation(tokenizer)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        stop_ids = plan_reply(self._model, [0], {}, self._dialect.stop_ids(), self._limit).stop_ids
-        size = self._model.config.get_text_config(decoder=True).vocab_size
-        return byte_vocabulary(self._tokenizer, size, sorted(stop_ids))
+        stop_ids = end_ids(self._model, self._dialect.stop_ids())
+        return byte_vocabulary(self._model, self._dialect, stop_ids)
 
     def plan(self, request: GenerationRequest, listener: Listener) -> list[Choice]:
         if not request.stream and (request.stream_options or request.return_progress):
@@ -114,6 +98,8 @@ class Planner:
             return self._completion(request, listener)
         except WindowFullError as error:
             raise ApiError(400, str(error), code="context_length_exceeded") from None
+        except SchemaError as error:
+            raise ApiError(400, str(error), error.param) from None
         except (ValueError, TypeError, RecursionError) as error:
             raise ApiError(400, str(error)) from None
 
@@ -134,34 +120,20 @@ class Planner:
         request: GenerationRequest,
         prompts: list[list[int]],
         listener: Listener,
-        decode: Callable[[list[int]], str],
-        rules: str | None,
-        trigger: str | None = None,
+        plan: TextPlan,
     ) -> list[Job]:
         """`n` for each prompt."""
-        is_chat, matcher = isinstance(request, ChatRequest), None
+        is_chat = isinstance(request, ChatRequest)
         defaults = self._drafting | (self._dialect.default_options if is_chat else {})
-        if rules is not None:
-            if request.ignore_eos:
-                raise ApiError(400, "ignore_eos does not go with tools or JSON.", "ignore_eos")
-            param = "tools" if _format_rules(request) is None else "response_format"
-            matcher = compile_grammar(self.vocabulary, rules, param)
+        if request.ignore_eos and plan.grammars and plan.grammars.answers:
+            raise ApiError(400, "ignore_eos does not go with a forced call or JSON.", "ignore_eos")
         seed = secrets.randbits(63) if request.seed is None else request.seed
         options = generate_options(request, self._model, defaults)
-        repeats = trigger == tools.CALL_OPEN
-        if repeats and getattr(request, "parallel_tool_calls", None) is False:
-            stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-            options["stop_strings"] = [*stops, tools.CALL_CLOSE]
-        # Plain text goes on past the end of a turn, but a grammar may end with that token.
-        is_plain = not is_chat and matcher is None
-        stop_ids = self._dialect.text_stop_ids() if is_plain else self._dialect.stop_ids()
-        jobs, held_back = [], self._dialect.held_back
+        jobs, decode, held_back = [], plan.decode, self._dialect.held_back
         for prompt, index in product(prompts, range(request.n or 1)):
-            processors = copy.deepcopy(options["logits_processor"])
-            if matcher is not None:
-                processors.append(Constraint(matcher, self.vocabulary, decode, trigger, repeats))
-            own = options | {"logits_processor": processors}
-            decoding = plan_reply(self._model, prompt, own, stop_ids, self._limit)
+            own = options | {"logits_processor": copy.deepcopy(options["logits_processor"])}
+            own = plan.steered(own, prompt)
+            decoding = plan_reply(self._model, prompt, own, plan.stop_ids, self._limit)
             jobs.append(Job(prompt, decoding, (seed + index) % 2**64, listener, decode, held_back))
         return jobs
 
@@ -176,7 +148,8 @@ class Planner:
         if request.echo and request.logprobs is not None:
             raise ApiError(400, "The prompt's own logprobs are not supported.", "echo")
         prompts = list(map(self._encode, request.prompts))
-        jobs = self._jobs(request, prompts, listener, self._continuation, _format_rules(request))
+        plan = TextPlan(self._model, self._dialect, _as_json(request.response_format), request.stop)
+        jobs = self._jobs(request, prompts, listener, plan)
         echoes = [
             ""
             if not request.echo
@@ -188,7 +161,7 @@ class Planner:
         return [Choice(job, Reader(), echoes[i // (request.n or 1)]) for i, job in enumerate(jobs)]
 
     def _chat_ids(self, messages: list[Message], variables: dict[str, Any]) -> list[int]:
-        text = "".join(message["content"] for message in messages)
+        text = "".join(message["content"] or "" for message in messages)
         if self._tokenizer.chat_template:
             template = Template(self._tokenizer, variables)
             try:
@@ -198,7 +171,7 @@ class Planner:
         self._refuse_far_too_long(text)
         return self._dialect.prompt_ids(messages, variables)
 
-    def _chat_prompt(self, request: ChatRequest, described: list[dict[str, Any]]) -> list[int]:
+    def _chat_prompt(self, request: ChatRequest) -> tuple[list[int], ReplyPlan]:
         messages = list(map(_message, request.messages))
         variables = dict(request.chat_template_kwargs or {})
         if forbidden := variables.keys() & _NOT_VARIABLES:
@@ -207,49 +180,28 @@ class Planner:
         if effort is not None and variables.setdefault("reasoning_effort", effort) != effort:
             message = "reasoning_effort differs from that in chat_template_kwargs. Send one."
             raise ApiError(400, message, "reasoning_effort")
-        if not tools.template_takes_tools(self._tokenizer):
-            messages = tools.with_tools_as_text(messages, described)
-        elif described:
-            variables["tools"] = described
+        plan = ReplyPlan(
+            self._model,
+            self._dialect,
+            variables,
+            tools=_as_json(request.tools),
+            tool_choice=_as_json(request.tool_choice),
+            parallel_tool_calls=request.parallel_tool_calls,
+            response_format=_as_json(request.response_format),
+            stop=request.stop,
+            separate_reasoning=True,
+        )
+        messages, variables = plan.for_template(messages)
         try:
-            return self._chat_ids(messages, variables)
+            return self._chat_ids(messages, variables), plan
         except WindowFullError:
             raise
         except ValueError:
-            return self._chat_ids(_alternating(messages), variables)
+            return self._chat_ids(_alternating(messages), variables), plan
 
     def _chat(self, request: ChatRequest, listener: Listener) -> list[Choice]:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs: true.", "top_logprobs")
-        functions, rules = tools.offered_functions(request), _format_rules(request)
-        if functions and rules:
-            raise ApiError(400, "Send tools or response_format, not both.", "response_format")
-        described = [
-            {"type": "function", "function": each.model_dump(exclude_none=True, exclude={"strict"})}
-            for each in functions
-        ]
-        prompt = self._chat_prompt(request, described)
-        ending = self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:])
-        is_thinking = ending.rstrip().endswith(THINK_OPEN)
-        must_call = bool(functions) and request.tool_choice not in (None, "auto")
-        rules = tools.call_rules(functions) if must_call else rules
-        trigger = THINK_CLOSE if is_thinking else None
-        template, decode = getattr(self._tokenizer, "response_template", None), self._dialect.decode
-        if template and rules is None and (tools.has_own_syntax(self._tokenizer) or not functions):
-            if any(each.strict for each in functions) or request.parallel_tool_calls is False:
-                message = "For this model, strict and single calls need tool_choice: required."
-                raise ApiError(400, message, "tool_choice")
-            decode = self._tokenizer.decode  # its delimiters are special tokens
-        else:
-            template = tagged_template(with_calls=bool(functions) and not must_call)
-            ending, decode = f"\0{THINK_OPEN}" if is_thinking else "", self._dialect.plain_text
-            if functions and not must_call:
-                rules, trigger = tools.call_rules(functions), tools.CALL_OPEN
-        names = {function.name for function in functions}
-        return [
-            Choice(
-                job,
-                MessageReader(ResponseParser(template, ending, tools=described), names, must_call),
-            )
-            for job in self._jobs(request, [prompt], listener, decode, rules, trigger)
-        ]
+        prompt, plan = self._chat_prompt(request)
+        jobs = self._jobs(request, [prompt], listener, plan)
+        return [Choice(job, plan.reader(prompt)) for job in jobs]

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from itertools import chain
 from typing import Any
 
+from ..syntax.reader import Delta
 from .exchange import Exchange, Scored, Update
 from .protocol import ChatRequest, GenerationRequest
-from .reading import Delta
 
 Json = dict[str, Any]
 

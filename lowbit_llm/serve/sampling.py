@@ -54,7 +54,7 @@ def generate_options(
     limits = {request.max_tokens, getattr(request, "max_completion_tokens", None)} - {None}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Send one.", "max_tokens")
-    options |= {"max_new_tokens": min(limits, default=2**31), "stop_strings": request.stop}  # type: ignore[type-var]
+    options["max_new_tokens"] = min(limits, default=2**31)  # type: ignore[type-var]
     if request.ignore_eos:
         options["eos_token_id"] = []
     options["logits_processor"] = []
