@@ -1,4 +1,4 @@
-"""The official client against a real server process."""
+"""The official clients against a real server process."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import jsonschema
 import openai
@@ -60,6 +61,7 @@ def http(smol_folder):
         yield http
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
+        assert re.search(r"127\.0\.0\.1 (GET|POST) /\S+ \d{3} ", process.stderr.read())
 
 
 @pytest.fixture
@@ -178,6 +180,35 @@ def test_a_tool_call_and_its_result(client, stream):
     assert ask(client, messages, tools=[WEATHER], tool_choice="none").choices[0].message.content
 
 
+def test_a_streamed_tool_loop_of_responses(client):
+    """The model is too small to call a tool by itself, here and below."""
+    options = {"model": "", "tools": [{"type": "function", **WEATHER["function"]}]}
+    options |= {"temperature": 0, "max_output_tokens": 60}
+    with client.responses.stream(input="Paris?", tool_choice="required", **options) as stream:
+        first = stream.get_final_response()
+    result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "Sunny"}
+    options |= {"previous_response_id": first.id, "tool_choice": "none", "max_output_tokens": 8}
+    with client.responses.stream(input=[result], **options) as stream:
+        assert any(event.type == "response.output_text.delta" for event in stream)
+
+
+def test_a_streamed_tool_loop_of_messages(http):
+    def reply(choice, max_tokens):
+        options = {"tool_choice": {"type": choice}, "extra_body": {"temperature": 0}}
+        with client.messages.stream(
+            model="", messages=messages, tools=tools, max_tokens=max_tokens, **options
+        ) as stream:
+            return stream.get_final_message()
+
+    client = anthropic.Anthropic(base_url=str(http.base_url), api_key=KEY, max_retries=0)
+    tools = [{"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}]
+    messages = [{"role": "user", "content": "Paris?"}]
+    [call] = reply("any", 60).content
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}
+    messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    assert reply("none", 8).content[0].text
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -195,9 +226,7 @@ def test_a_tool_call_and_its_result(client, stream):
         {"logit_bias": {"x": 1}},
         {"top_logprobs": 2},
         {"modalities": ["audio"]},
-        {"reasoning_effort": "high"},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
-        {"return_progress": True},
         {"lookahead": -3},
         {"tool_choice": "required"},
         {"response_format": {"type": "json_schema"}},

@@ -7,18 +7,15 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
 import pytest
 import torch
+from serving import serving
 from tiny import byte_tokenizer, low_bit_model
 
 from lowbit_llm.batching.job import Job, Listener
-from lowbit_llm.cli.serve import listen
 from lowbit_llm.generation.runner import ProgramRunner
 from lowbit_llm.serve import connections
-from lowbit_llm.serve.app import Settings, create_app
 from lowbit_llm.serve.planner import Planner
 from lowbit_llm.serve.protocol import ApiError, ChatRequest, CompletionRequest, parse
 from lowbit_llm.syntax import grammar
@@ -32,25 +29,6 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 @pytest.fixture(scope="module")
 def model():
     return low_bit_model(use_cache=False)  # as training leaves a checkpoint
-
-
-@contextmanager
-def serving(model, drain_seconds=600):
-    app = create_app(model, byte_tokenizer(), Settings("tiny", None, 4, 4, 10**6, None, None, 48))
-    server = connections.Server(app, drain_seconds, app.state.hosts.stop)
-    with listen("127.0.0.1", 0) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        thread.start()
-        with httpx.Client(base_url=address, timeout=60) as http:
-            assert http.get("/health").status_code == 200
-            try:
-                yield http, server
-            finally:
-                server.should_exit = True
-                thread.join(60)
-    assert not thread.is_alive()
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,9 @@ class Listener:
 
     def on_progress(self, job: "Job", progress: PrefillProgress) -> None: ...
 
+    def on_prompt_logits(self, job: "Job", tokens: list[int], logits: torch.Tensor) -> None:
+        """The prompt's next tokens, from its second on, and the logits that predict each."""
+
     def on_token(self, job: "Job", logits: torch.Tensor) -> None:
         """The token is the last of the completion, whose text may have grown."""
 
@@ -48,15 +51,20 @@ def decode_continuation(tokenizer: Any) -> Callable[[list[int]], str]:
     return lambda ids: str(decode(before + ids))[length:]
 
 
+def window_full(tokens: int | str, limit: int) -> WindowFullError:
+    """Clients look for these words to tell it from other errors, and some read the numbers."""
+    return WindowFullError(
+        f"The prompt is too long: {tokens} tokens > {limit - 1} maximum. This model's maximum "
+        f"context length is {limit} tokens, for prompt and reply together. Shorten it."
+    )
+
+
 def check_prompt(model: LanguageModel, prompt: list[int], limit: int) -> None:
     """`limit` counts prompt and reply."""
     if not prompt:
         raise ValueError("The prompt is empty. Give some text.")
     if len(prompt) >= limit:
-        raise WindowFullError(
-            f"The prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together. "
-            "Shorten it."
-        )
+        raise window_full(len(prompt), limit)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     wrapper = vision_wrapper_of(model)
     looked_up = set(prompt).difference(wrapper.replaced_ids(model.config) if wrapper else ())
@@ -84,6 +92,9 @@ def plan_reply(
 
 
 class Job:
+    scores_prompt = False  # whether its listener gets the logits of the whole prompt
+    only_reads = False  # whether it ends before its first token
+
     def __init__(
         self,
         prompt: list[int],
@@ -98,6 +109,7 @@ class Job:
         self.images, self.completion = images, Completion(len(prompt))
         self.error: Exception | None = None
         self.is_cancelled = False  # any thread may set it
+        self._scored = 1  # tokens of the prompt
         generator = torch.Generator().manual_seed(seed)
         self._chooser = decoding.chooser(torch.tensor([prompt]), generator)
         self._text = TextStream(decode, decoding.stop_strings, held_back)
@@ -105,6 +117,18 @@ class Job:
     @property
     def has_ended(self) -> bool:
         return self.completion.finish_reason is not None
+
+    @property
+    def needs_prompt_logits(self) -> bool:
+        return self.scores_prompt and self._scored < self.completion.prompt_tokens
+
+    def score(self, start: int, logits: torch.Tensor) -> None:
+        """Takes the logits of the prompt's tokens from `start` on. It may have seen some before."""
+        end = min(start + 1 + len(logits), self.completion.prompt_tokens)
+        if end > self._scored:
+            rows = logits[self._scored - 1 - start : end - 1 - start]
+            self.listener.on_prompt_logits(self, self.tokens[self._scored : end], rows)
+            self._scored = end
 
     def choose(self, logits: torch.Tensor) -> int:
         """Takes the next token, by logits [1, vocabulary]."""

@@ -31,6 +31,8 @@ logger = logging.getLogger("lowbit_llm.batching")
 _PREFIX_WORTH_WAITING = 16
 # How long a step with nothing else to do waits for the disk.
 _FETCH_SECONDS = 0.002
+# The tokens of a step in which a prompt is scored. Each has a row of logits, of up to 1 MB.
+_SCORED_TOKENS = 128
 
 Result = TypeVar("Result")
 
@@ -175,7 +177,8 @@ class Scheduler:
                 return
             if is_overtaking and self._overtakes >= self._max_streams:
                 return  # or a flow of short prompts would keep a long one out for good
-            if any(_will_cache_prefix_of(stream, job.tokens) for stream in self._running):
+            is_coming = any(_will_cache_prefix_of(stream, job.tokens) for stream in self._running)
+            if is_coming and not job.needs_prompt_logits:
                 continue
             with _failing_alone(job):
                 if self._running and not self._has_room_for(job):
@@ -201,7 +204,9 @@ class Scheduler:
         if self._fetch is not None and self._fetch[0] is job:
             return True
         in_use = (stream.cache for stream in self._running)
-        if job in self._has_fetched or not self.pool.is_on_disk(job.tokens, in_use, job.images):
+        if job in self._has_fetched or job.needs_prompt_logits:
+            return False
+        if not self.pool.is_on_disk(job.tokens, in_use, job.images):
             return False
         if self._fetch is None:
             self.pool.leave_room(self._bytes_in_use() + self.pool.bytes_for(len(job.tokens)))
@@ -217,9 +222,11 @@ class Scheduler:
                     self.pool.keep(cache)
 
     def _start(self, job: Job) -> None:
-        cache = self.pool.cache_for(
-            job.tokens, (stream.cache for stream in self._running), job.images
-        )
+        if job.needs_prompt_logits:  # which no cache has
+            cache = self.pool.new_cache()
+        else:
+            in_use = (stream.cache for stream in self._running)
+            cache = self.pool.cache_for(job.tokens, in_use, job.images)
         stream = start_stream(self._model, self._runner, job.tokens, cache, job.decoding)
         self._running[stream], completion = job, job.completion
         if stream.speculator is not None:
@@ -241,7 +248,11 @@ class Scheduler:
         if not self._is_oldest_turn:
             reading.sort(key=lambda stream: stream.unread)
         self._is_oldest_turn = len(reading) > 1 and not self._is_oldest_turn
-        return prompt_pieces(reading, budget)
+        scored = [stream for stream in reading if self._running[stream].needs_prompt_logits]
+        pieces = prompt_pieces(reading, min(budget, _SCORED_TOKENS) if scored else budget)
+        for stream in pieces.keys() & scored:
+            pieces[stream] = pieces[stream]._replace(keep=len(pieces[stream].tokens))
+        return pieces
 
     def _feed(self, pieces: dict[Stream, Piece]) -> dict[Stream, Output]:
         def run(streams: list[Stream]) -> dict[Stream, Output]:
@@ -283,6 +294,13 @@ class Scheduler:
         job = self._running[stream]
         if not job.completion.token_ids:
             self._report(stream)
+        if job.needs_prompt_logits:
+            job.score(len(stream.state.tokens) - len(piece.tokens), output.logits)
+            piece = piece._replace(keep=int(not stream.unread))
+            output = output._replace(logits=output.logits[-1:])
+        if job.only_reads and not stream.unread:
+            job.end("length")
+            return
         with closing(stream.verify(piece, output)) as verified:
             for logits in verified:
                 job.choose(logits)

@@ -123,7 +123,7 @@ class Dialect:
 
     def _prompt(self, messages: list[Message], arguments: dict[str, Any]) -> object:
         """The prompt in its cheapest form, for comparing."""
-        return Template(self.tokenizer, arguments).render(messages, add_generation_prompt=True)
+        return Template(self.tokenizer, arguments).prompt(messages)
 
     def _in_own_form(self, messages: list[Message], arguments: dict[str, Any]) -> list[Message]:
         return Template(self.tokenizer, arguments).in_its_form(messages)
@@ -146,15 +146,14 @@ class Dialect:
 
     def _tokenize(self, messages: list[Message], arguments: dict[str, Any]) -> list[int]:
         if SEAM in str([message.get("content") for message in messages]):
-            text = Template(self.tokenizer, arguments).render(messages, add_generation_prompt=True)
+            text = Template(self.tokenizer, arguments).prompt(messages)
             parts = self.tokenizer(text.split(SEAM), add_special_tokens=False, verbose=False)
             return [token for ids in parts["input_ids"] for token in ids]
-        encoded = self.tokenizer.apply_chat_template(
+        encoded = Template(self.tokenizer, arguments).prompt(
             messages,
-            add_generation_prompt=True,
+            tokenize=True,
             return_dict=True,
             tokenizer_kwargs={"verbose": False},  # the length is checked against the window
-            **arguments,
         )
         return list(encoded["input_ids"])
 

@@ -106,7 +106,7 @@ class ImageDialect(Dialect):
         variables = with_seams(arguments, reserved)
         variables["chat_template"] = arguments.get("chat_template")
         template = Template(self.tokenizer, variables)
-        text = template.render(with_seams(messages, reserved), add_generation_prompt=True)
+        text = template.prompt(with_seams(messages, reserved))
         text, *after_images = text.split(self._mark)
         if len(after_images) != len(pictures):
             raise ValueError(

@@ -9,6 +9,8 @@ import jinja2.meta
 
 from .history import Message, image_parts, text_parts, with_parts, with_plain_text
 
+# Among a turn's variables: the reply goes on from the last message, which is the assistant's.
+CONTINUES = "continuing a message"
 _MARK = "Probe7text"
 _QUESTION = "Hello"
 # transformers' own tag, which only marks the assistant's text.
@@ -25,7 +27,9 @@ class Template:
     """A tokenizer's chat template, with the variables that a turn gives it."""
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
+        self._tokenizer, self._arguments = tokenizer, dict(arguments)
+        continues = self._arguments.pop(CONTINUES, False)
+        self._ending = {"continue_final_message" if continues else "add_generation_prompt": True}
 
     def unused_arguments(self) -> set[str]:
         """Those that are no variable of the template, or of any of a tokenizer's named ones."""
@@ -39,6 +43,11 @@ class Template:
     def render(self, messages: list[Message], **options: Any) -> str:
         apply = self._tokenizer.apply_chat_template
         return str(apply(messages, tokenize=False, **options, **self._arguments))
+
+    def prompt(self, messages: list[Message], **options: Any) -> Any:
+        """The text that the reply follows, or what `options` ask of `apply_chat_template`."""
+        options = {"tokenize": False} | self._ending | options
+        return self._tokenizer.apply_chat_template(messages, **options, **self._arguments)
 
     def _after_mark(self, *contents: Any) -> str | None:
         """What follows the mark in a dialogue of these contents. None if the mark is not shown."""

@@ -1,7 +1,8 @@
-"""Serve models with OpenAI's HTTP API."""
+"""Serve models with OpenAI's and Anthropic's HTTP APIs."""
 
 import argparse
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -31,7 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-streams", type=count(1), default=16, help="replies at a time (default: 16)")
     add("--max-queue", type=count(0), default=64, help="replies that may wait (default: 64)")
     add("--max-length", type=count(2), help="tokens of prompt and reply (default: the model's)")
-    add("--max-body", default="2 MB", metavar="SIZE", help="of a request (default: 2 MB)")
+    add("--max-body", default="32 MB", metavar="SIZE", help="of a request (default: 32 MB)")
+    add(
+        "--cors",
+        action="append",
+        nargs="?",
+        const="*",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages of this origin read replies; without one, any page",
+    )
+    add("--no-request-log", action="store_true", help="write no line for each request")
     add("--cache-budget", metavar="SIZE", help="for KV caches (default: 1/4 of the free memory)")
     add(
         "--memory-budget",
@@ -66,6 +77,17 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
+        raise ValueError(
+            f"--cors takes one origin, such as http://localhost:3000, and not {given!r}. "
+            "Repeat it for several."
+        )
+    return origin
+
+
 def settings_of(arguments: argparse.Namespace) -> Settings:
     if arguments.api_key == "":
         raise ValueError("The API key is empty. Give one, or leave it unset.")
@@ -89,6 +111,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
         memory_budget=size_in_bytes(arguments.memory_budget, "--memory-budget"),
         prompt_cache=arguments.prompt_cache and arguments.prompt_cache.expanduser(),
         prompt_cache_bytes=disk_bytes or Settings.prompt_cache_bytes,
+        cors=list(map(_origin, arguments.cors)),
     )
 
 
@@ -97,6 +120,7 @@ def run(arguments: argparse.Namespace) -> None:
         from ..serve.app import app_for
         from ..serve.connections import Server
         from ..serve.hosting import Hosts
+        from ..serve.request_log import log_requests_to_stderr
         from . import served
     except ImportError as error:
         raise ImportError(f"{error}. In the checkout, run: pip install '.[serve]'") from None
@@ -104,6 +128,8 @@ def run(arguments: argparse.Namespace) -> None:
     if ranks.own_rank(arguments):
         ranks.follow(served.first_arguments(arguments))
         return
+    if not arguments.no_request_log:
+        log_requests_to_stderr()
     # Before the model loads, so that a port in use shows at once. Clients wait until it has.
     with (
         listen(arguments.host, arguments.port) as listener,

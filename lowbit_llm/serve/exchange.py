@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,15 +20,23 @@ from .protocol import ApiError
 
 logger = logging.getLogger("lowbit_llm.serve")
 
-Scored = tuple[int, float]  # a token and its log-probability
+# A token with its log-probability, and then the likeliest tokens with theirs. They are the model's
+# own, before any penalty or temperature.
+Step = list[tuple[int, float]]
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int  # of the prompt
+    generated: int
 
 
 @dataclass
 class Update:
     index: int  # of the choice
     deltas: list[Delta] = field(default_factory=list)
-    # The chosen token and then the likeliest, before any penalty or temperature.
-    logprobs: list[Scored] | None = None
+    steps: list[Step] = field(default_factory=list)
+    tokens: int = 0  # of the reply so far
     progress: dict[str, Any] | None = None
     finish_reason: str | None = None
 
@@ -40,12 +49,27 @@ class Exchange(Listener):
         self.choices: list[Choice] = []
         self._indices: dict[Job, int] = {}
         self._sent: dict[Job, int] = {}  # characters
+        self.first_token_seconds: float | None = None
+        self.reasoning_tokens: list[int] = []  # of each choice
 
     def start(self, choices: list[Choice]) -> None:
-        self.choices = choices
+        self.choices, self.reasoning_tokens = choices, [0] * len(choices)
         self._indices = {choice.job: index for index, choice in enumerate(choices)}
         self._sent = dict.fromkeys(self._indices, 0)
         self._engine.submit(list(self._indices))
+
+    def usage(self) -> Usage:
+        """The choices of one prompt count it once."""
+        prompts = [choice.job.completion for choice in self.choices if choice.is_first]
+        return Usage(
+            sum(each.prompt_tokens for each in prompts),
+            sum(each.cached_tokens for each in prompts),
+            sum(len(choice.job.completion.token_ids) for choice in self.choices),
+        )
+
+    @property
+    def finish_reasons(self) -> list[str | None]:
+        return [c.reader.finish_reason(c.job.completion.finish_reason) for c in self.choices]
 
     def cancel(self) -> None:
         for choice in self.choices:
@@ -64,14 +88,27 @@ class Exchange(Listener):
         }
         self._send(Update(self._indices[job], progress=figures))
 
+    def _steps(self, tokens: list[int], logits: torch.Tensor) -> list[Step]:
+        """`logits`: [tokens, vocabulary]."""
+        logprobs = logits.log_softmax(-1).nan_to_num_(-9999.0, neginf=-9999.0)
+        chosen = torch.tensor(tokens, device=logits.device)[:, None]
+        listed = torch.cat([chosen, logprobs.topk(self._top_logprobs or 0).indices], 1)
+        rows = zip(listed.tolist(), logprobs.gather(1, listed).tolist(), strict=True)
+        return [list(zip(*row, strict=True)) for row in rows]
+
+    def on_prompt_logits(self, job: Job, tokens: list[int], logits: torch.Tensor) -> None:
+        self._send(Update(self._indices[job], steps=self._steps(tokens, logits)))
+
     def on_token(self, job: Job, logits: torch.Tensor) -> None:
-        update, tokens = Update(self._indices[job]), job.completion.token_ids
+        tokens = job.completion.token_ids
+        update = Update(self._indices[job], tokens=len(tokens))
         if len(tokens) == 1:
-            self._engine.metrics.first_token.observe(time.perf_counter() - self._arrival)
-        if self._top_logprobs is not None and tokens[-1] not in job.decoding.stop_ids:
-            logprobs = logits.log_softmax(-1).nan_to_num(-9999.0, neginf=-9999.0)
-            listed = [tokens[-1], *logprobs.topk(self._top_logprobs).indices.tolist()]
-            update.logprobs = list(zip(listed, logprobs[listed].tolist(), strict=True))
+            self.first_token_seconds = time.perf_counter() - self._arrival
+            self._engine.metrics.first_token.observe(self.first_token_seconds)
+        # Those who score a prompt drop the last entry, so it must be there for any token.
+        is_listed = job.scores_prompt or tokens[-1] not in job.decoding.stop_ids
+        if self._top_logprobs is not None and is_listed:
+            update.steps = self._steps(tokens[-1:], logits[None])
         text = job.completion.text[self._sent[job] :]
         self._sent[job] += len(text)
         self._send(update, text)
@@ -80,12 +117,14 @@ class Exchange(Listener):
         self._engine.release(job)
         # The exchange holds its jobs. Without a cycle, both go as soon as the response has.
         job.listener = Listener()
-        self._send(Update(self._indices[job]), is_last=True)
+        self._send(Update(self._indices[job], tokens=len(job.completion.token_ids)), is_last=True)
 
     async def updates(self) -> AsyncIterator[Update]:
         for index, choice in enumerate(self.choices):
-            if choice.echo:
-                yield Update(index, [{"content": choice.echo}])
+            # Nothing comes before a prompt's first token, so it has no log-probability.
+            first = [[(choice.job.tokens[0], math.nan)]] if choice.job.scores_prompt else []
+            if choice.echo or first:
+                yield Update(index, [{"content": choice.echo}], first)
         unfinished = len(self.choices)
         while unfinished:
             update, text, is_last = await self._events.get()
@@ -98,8 +137,9 @@ class Exchange(Listener):
                 logger.error("A reply failed.", exc_info=error)
                 raise ApiError(500, f"The reply failed. {type(error).__name__}: {error!s:.500}")
             update.deltas = choice.reader.read(text, is_last) if text or is_last else []
+            if any("reasoning_content" in delta for delta in update.deltas):
+                self.reasoning_tokens[update.index] = update.tokens
             if is_last:
                 unfinished -= 1
-                reason = choice.job.completion.finish_reason
-                update.finish_reason = choice.reader.finish_reason(reason)
+                update.finish_reason = self.finish_reasons[update.index]
             yield update

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from ..generation.runtime import LanguageModel
 from .protocol import ApiError, GenerationRequest
@@ -13,7 +14,7 @@ _LOWEST_TEMPERATURE = 1e-4
 
 
 class _BiasAndPenalties:
-    """OpenAI's: they count the reply's tokens, and not the prompt's. Each reply needs a copy."""
+    """OpenAI's: they count the reply's tokens, and not the prompt's. Each reply needs its own."""
 
     def __init__(self, request: GenerationRequest, vocabulary: int) -> None:
         self._frequency = request.frequency_penalty or 0.0
@@ -39,25 +40,38 @@ class _BiasAndPenalties:
         return scores
 
 
+class _RecentRepetitionPenalty:
+    """llama.cpp's, which looks only at the last tokens."""
+
+    def __init__(self, penalty: float, tokens: int) -> None:
+        self._penalize: Any = RepetitionPenaltyLogitsProcessor(float(penalty))
+        self._tokens = tokens
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        return self._penalize(ids[:, -self._tokens :], scores) if self._tokens else scores
+
+
 def generate_options(
     request: GenerationRequest, model: LanguageModel, defaults: dict[str, Any]
 ) -> dict[str, Any]:
     """What the request leaves open comes from `defaults`, the model's config, or else OpenAI."""
-    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "lookahead"
+    names = "temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "lookahead"
     options = defaults | request.model_dump(include=set(names), exclude_none=True)
     temperature = options.get("temperature", 1.0)
     options["do_sample"] = temperature >= _LOWEST_TEMPERATURE
     if options["do_sample"]:
         options["top_k"] = max(0, options.get("top_k", model.generation_config.top_k or 0))
     else:
-        options.pop("top_k", None), options.pop("min_p", None)
-    limits = {request.max_tokens, getattr(request, "max_completion_tokens", None)} - {None}
-    if len(limits) > 1:
-        raise ApiError(400, "max_tokens and max_completion_tokens differ. Send one.", "max_tokens")
-    options["max_new_tokens"] = min(limits, default=2**31)  # type: ignore[type-var]
+        options = {name: options[name] for name in options.keys() - {"top_k", "min_p", "typical_p"}}
+    # A job that is to write nothing ends before its first token.
+    options["max_new_tokens"] = request.max_tokens or 2**31
     if request.ignore_eos:
         options["eos_token_id"] = []
     options["logits_processor"] = []
+    penalty = options.get("repetition_penalty", model.generation_config.repetition_penalty)
+    if request.repeat_last_n is not None and penalty not in (None, 1):
+        options["repetition_penalty"] = 1.0
+        options["logits_processor"].append(_RecentRepetitionPenalty(penalty, request.repeat_last_n))
     if request.logit_bias or request.frequency_penalty or request.presence_penalty:
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
         options["logits_processor"].append(_BiasAndPenalties(request, vocabulary))

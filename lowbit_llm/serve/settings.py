@@ -24,6 +24,7 @@ class Settings:
     memory_budget: int | None = None  # for the weights of all loaded models
     prompt_cache: Path | None = None
     prompt_cache_bytes: int = 10**10
+    cors: list[str] = field(default_factory=list)  # origins of web pages that may read replies
 
 
 class Generator(NamedTuple):
