@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
 
+from ..devices.memory import free_bytes
 from ..generation.images import NO_IMAGES, PromptImages
 from ..generation.loop import read_prompts
 from ..generation.mtp import mtp_layer_of
@@ -29,6 +30,14 @@ def _by_page(nbytes: Callable[[int], int]) -> Callable[[int], int]:
     return lambda tokens: of_pages(-(-tokens // PAGE_TOKENS))
 
 
+def _default_budget(model: LanguageModel) -> int:
+    """Caches lie where their layers do."""
+    if (planned := runtime_of(model).cache_bytes) is not None:
+        return planned
+    free = free_bytes(model.device)
+    return available_bytes() // 4 if free is None else free // 2
+
+
 class CachePool:
     """Memory that caches share is counted for each of them, to be on the safe side."""
 
@@ -41,7 +50,7 @@ class CachePool:
             runner = runner_for(model, sample)
             read_prompts(runner, [Stream(runner, sample, sample.state, [0] * PAGE_TOKENS)])
         self._model_bytes = _by_page(sample.state.nbytes)
-        self.budget = available_bytes() // 4 if budget is None else budget
+        self.budget = _default_budget(model) if budget is None else budget
         if budget is None and (ranks := runtime_of(model).ranks):
             self.budget = ranks.agreed("a cache budget", self.budget // ranks.size)
         if self.bytes_for(1) > self.budget:

@@ -33,8 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
         for _ in range(arguments.rounds)
     ]
     prefill, decode = (max(each[key] for each in rounds) for key in ("prefill", "decode"))
-    read, limit = decode * (streamed_bytes(model) + rounds[0]["cache_bytes"]), read_bandwidth()
-    report = explain(model)
+    read, report = decode * (streamed_bytes(model) + rounds[0]["cache_bytes"]), explain(model)
+    gpus = [device for device, _ in report.devices if device != "cpu"]
+    limit = None if gpus else read_bandwidth()
     if arguments.json:
         figures = {
             "prefill": prefill,
@@ -44,9 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
         }
         print(json.dumps({**figures, "isa": report.instruction_set, "threads": report.threads}))
         return
+    share = f" ({read / limit:.0%} of this machine's {limit / 1e9:.1f} GB/s)" if limit else ""
     print(
-        f"{report.instruction_set}, {report.threads} threads, best of {arguments.rounds}\n"
+        f"{', '.join([*gpus, report.instruction_set])}, {report.threads} threads, "
+        f"best of {arguments.rounds}\n"
         f"prefill of {arguments.prompt_tokens}: {prefill:.1f} tokens/s\n"
-        f"decode after it: {decode:.1f} tokens/s, reading {read / 1e9:.1f} GB/s "
-        f"({read / limit:.0%} of this machine's {limit / 1e9:.1f} GB/s)"
+        f"decode after it: {decode:.1f} tokens/s, reading {read / 1e9:.1f} GB/s{share}"
     )
+    if report.expert_cache:
+        print(f"expert cache: {report.expert_cache}")

@@ -45,7 +45,7 @@ def _continue_text(model: Any, tokenizer: Any, text: str, options: dict[str, Any
         options.get("max_new_tokens", _CONTINUATION_TOKENS), window - length
     )
     streamer = _SafeStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    model.generate(**inputs, streamer=streamer, **options)
+    model.generate(**inputs.to(model.device), streamer=streamer, **options)
     print()
 
 

@@ -10,10 +10,13 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ..checkpoints.foreign import stored_quantization
+from ..devices.probe import present_devices
 from ..formats import FORMATS
 from ..generation.runtime import origin_of
 from ..loading import auto
+from ..loading.memory_plan import indexed
 from ..models.vision_wrappers import sees_images
+from ..quantize.config import size_in_bytes
 from .terminal import note
 
 
@@ -74,9 +77,33 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+def add_fusion_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache", choices=("float16", "int8"), help="default: float16")
     parser.add_argument("--no-optimize", action="store_true", help="keep transformers' forwards")
+
+
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+    add_fusion_arguments(parser)
+    parser.add_argument(
+        "--device", help="such as cuda or cuda:1; auto puts on the GPUs what fits (default: cpu)"
+    )
+    parser.add_argument(
+        "--gpu-memory", metavar="SIZE", help="the most to use of a GPU; the rest stays on the CPU"
+    )
+
+
+def _device_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    device, memory = arguments.device, dict[Any, Any]()
+    if size := size_in_bytes(arguments.gpu_memory, "--gpu-memory"):
+        gpus = present_devices() if device in (None, "auto") else [indexed(device)]
+        device, memory = "auto", {each: size for each in gpus if each.type != "cpu"}
+        if not memory:
+            raise ValueError("--gpu-memory needs a GPU. `lowbit-llm info` lists the devices.")
+    if device != "auto":
+        return {} if device in (None, "cpu") else {"device_map": indexed(device)}
+    if size := size_in_bytes(vars(arguments).get("cache_budget"), "--cache-budget"):
+        memory["kv_cache"] = size
+    return {"device_map": "auto", "max_memory": memory or None}
 
 
 def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
@@ -169,6 +196,8 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
         options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
     if vars(arguments).get("ranks", 1) > 1:
         options["tp_plan"] = "auto"
+    if "device" in arguments:
+        options |= _device_options(arguments)
     if "quality" in arguments:
         options |= {
             name: vars(arguments)[name] for name in ("calibration", "quality", "memory_budget")

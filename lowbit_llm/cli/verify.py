@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", type=_output_file, help="write a page with plots")
     add("--logits", metavar="FILE", type=_output_file, help="write all logits as safetensors")
     loading.add_conversion_arguments(parser)
-    loading.add_running_arguments(parser)
+    loading.add_fusion_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

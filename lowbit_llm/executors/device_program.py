@@ -13,6 +13,7 @@ from ..ops.program import Ahead, Program, RotaryTables, Span
 from ..state.layout import Layout
 from .device_twins import run_as_twin
 from .frame import Frame, Rows, angles_buffer
+from .hybrid import TURN, HostOp
 
 
 @contextmanager
@@ -31,7 +32,9 @@ class DeviceProgram(Program):
 
     def __init__(self, segments: Sequence[Segment], layout: Layout, side_width: int = 0) -> None:
         super().__init__(segments, layout, side_width)
-        self._lock = threading.Lock()  # frames may be kept, and then serve one step at a time
+        is_hybrid = any(isinstance(op, HostOp) for each in segments for op in each.ops)
+        # Frames may be kept, and then serve one step at a time.
+        self._lock = TURN if is_hybrid else threading.Lock()
 
     def runs_on(self) -> str:
         return f"in torch on {self.device}"
@@ -53,6 +56,13 @@ class DeviceProgram(Program):
         return True
 
     def _run_in_python(self, op: ops.Op, frame: Frame, rows: Rows) -> None:
+        if isinstance(op, HostOp):
+            op.run(rows, lambda other: self._run_once(other, frame, rows))
+        else:
+            run_as_twin(op, frame, rows)
+
+    def _run_once(self, op: ops.Op, frame: Frame, rows: Rows) -> None:
+        """An op that is made for this step alone."""
         run_as_twin(op, frame, rows)
 
     def _execute(self, frame: Frame) -> None:

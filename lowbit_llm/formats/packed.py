@@ -83,6 +83,17 @@ class PackedWeight:
         start, whole = self.first_row + first_row, self.whole or self
         return replace(self, rows=rows, whole=whole, first_row=start, derived={})
 
+    def with_room_for(self, rows: int, device: torch.device) -> "PackedWeight":
+        """One that takes the same inputs, and whose panels are still to be written."""
+        ordered = self.input_order is not None
+        head = self.data.view(-1)[: (self.whole or self)._panels_at].to("cpu", copy=True)
+        description = _MAGIC, VERSION, self.format.name.encode(), rows, self.columns, ordered
+        _DESCRIPTION.pack_into(head.numpy().data, 0, *description)
+        shape = packed_shape(self.format, rows, self.columns, ordered)
+        data = torch.empty(shape, dtype=torch.int8, device=device)
+        data.view(-1)[: len(head)].copy_(head)
+        return PackedWeight.parse(data)
+
     @classmethod
     def allocate(
         cls,

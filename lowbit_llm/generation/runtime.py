@@ -41,6 +41,7 @@ class Runtime:
     cache_format: CacheFormat | None = None  # None: transformers' own cache
     requires_backend: bool = False  # optimize_model="require"
     ranks: Ranks | None = None
+    cache_bytes: int | None = None  # what a device map has left for the caches of sequences
     mtp_layer: Transient = field(default_factory=Transient)
     for_drafts: Transient = field(default_factory=Transient)  # made from an assistant's weights
     encoded_images: Transient = field(default_factory=Transient)

@@ -33,7 +33,7 @@ def _read_bytes(layout: Layout, tokens: int) -> int:
 def time_generate(model: LanguageModel, prompt_tokens: int, new_tokens: int) -> dict[str, float]:
     """Tokens per second, and the bytes of cache that a decode step reads on average."""
     ids = torch.randint(model.config.get_text_config().vocab_size, (1, prompt_tokens))
-    clock, start = Clock(), time.perf_counter()
+    ids, clock, start = ids.to(model.device), Clock(), time.perf_counter()
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),

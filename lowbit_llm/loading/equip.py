@@ -33,7 +33,7 @@ from ..quantize.request import Request, current_request
 from ..ranks.model import split_model
 from ..ranks.program import Ranks
 from .explain import explain_layers
-from .placement import place
+from .placement import check_devices, place, prepare_move
 
 Optimize = bool | Literal["require"]
 
@@ -61,6 +61,8 @@ class LowBitModel(nn.Module):
             )
             return tensor.to(result.device)
 
+        if recurse:
+            prepare_move(self, fn)
         super()._apply(keeping_dtype, recurse)
         probe_devices(self)
         return self
@@ -194,6 +196,11 @@ def report_unfused(model: Any, optimize: Optimize) -> None:
 
 @register_quantizer(METHOD)
 class Quantizer(LowBitQuantizer):
+    def update_device_map(self, device_map: Any) -> None:
+        super().update_device_map(device_map)
+        if (request := current_request.get()) is not None:
+            check_devices(replace(request.placement, device_map=device_map))
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request = current_request.get() or Request(Origin(model.name_or_path))
         origin, documents = request.origin, request.calibration

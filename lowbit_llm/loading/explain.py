@@ -1,12 +1,14 @@
 """explain(): what is stored, and which path each layer takes."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import cast
 
 import torch
 from torch import nn
 
+from ..executors.expert_cache import expert_caches
+from ..executors.hybrid import FillMisses
 from ..generation.runtime import runtime_of
 from ..kernels.library import active_isa
 from ..kernels.threads import thread_count
@@ -17,6 +19,7 @@ from ..nn.layers import PACKABLE
 from ..nn.mapped_table import mapped_tables
 from ..nn.packed_module import HoldsPacked, is_low_bit
 from ..nn.stacks import stack_names, stack_shape
+from ..ops.program import Program
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,30 @@ class LayerReport:
     runs_on: str | None = None  # for a fused layer that the CPU's kernels do not run
 
 
+@dataclass(frozen=True)
+class ExpertCacheReport:
+    """Over all layers that leave their experts on the CPU. It counts tokens' choices of experts."""
+
+    cached: int
+    experts: int
+    nbytes: int
+    hits: int
+    streamed: int  # their experts were sent to the device for one chunk of a prompt
+    on_cpu: int
+    swaps: int  # experts that have entered the cache since it was first filled
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.streamed + self.on_cpu)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cached:,} of {self.experts:,} experts in {self.nbytes / 1e6:,.1f} MB; hit rate "
+            f"{self.hit_rate:.0%} ({self.hits:,} hits, {self.streamed:,} streamed, "
+            f"{self.on_cpu:,} on the CPU; {self.swaps:,} swaps)"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     instruction_set: str
@@ -45,6 +72,8 @@ class Report:
     nbytes: int  # of all parameters
     weights: tuple[WeightReport, ...]
     layers: tuple[LayerReport, ...]
+    devices: tuple[tuple[str, int], ...] = ()  # each with the bytes of its parameters
+    expert_cache: ExpertCacheReport | None = None
 
     def __repr__(self) -> str:
         lines = [
@@ -55,6 +84,10 @@ class Report:
         for weight in self.weights:
             sizes[weight.format] += 0 if weight.tied_to else weight.nbytes
         lines += [f"  {format}: {size / 1e6:,.1f} MB" for format, size in sizes.most_common()]
+        if any(device != "cpu" for device, _ in self.devices):
+            lines.append("Placement")
+            lines += [f"  {device}: {size / 1e6:,.1f} MB" for device, size in self.devices]
+            lines += [f"  expert cache: {self.expert_cache}"] if self.expert_cache else []
         lines.append("Layers")
         for layer in self.layers:
             path = "fused" if layer.fused else f"own forward: {layer.reason}"
@@ -98,6 +131,13 @@ def _report_weights(model: nn.Module) -> list[WeightReport]:
     return reports
 
 
+def _site(program: Program) -> str | None:
+    site = program.runs_on()
+    for op in (op for each in program.segments for op in each.ops if isinstance(op, FillMisses)):
+        site = f"{site}; experts on the CPU, {op.cache.capacity} of {op.cache.host.count} cached"
+    return site
+
+
 def explain_layers(model: nn.Module) -> list[LayerReport]:
     reports = []
     for prefix, decoder, family in find_decoders(model):
@@ -107,7 +147,7 @@ def explain_layers(model: nn.Module) -> list[LayerReport]:
                 reasons = [reason or problem for reason in decoder.fusion_plan().reasons_now()]
             last = dict(enumerate(decoder._lowbit_fusion.last_reasons.value or ()))
             programs = decoder.fusion_plan().layer_programs
-            sites = {index: program.runs_on() for index, program in programs.items()}
+            sites = {index: _site(program) for index, program in programs.items()}
         else:
             why = "optimize_model is off" if is_low_bit(decoder) else "its weights are not low-bit"
             why = "it is fused only while it drafts" if is_assistant(model) else why
@@ -139,6 +179,22 @@ def explain_layers(model: nn.Module) -> list[LayerReport]:
     return [LayerReport(name, False, reason, None) for name in outermost or ["the model"]]
 
 
+def _report_devices(model: nn.Module) -> tuple[tuple[str, int], ...]:
+    sizes: Counter[str] = Counter()
+    for parameter in model.parameters():
+        sizes[str(parameter.device)] += parameter.nbytes
+    return tuple(sizes.items())
+
+
+def _report_expert_cache(model: nn.Module) -> ExpertCacheReport | None:
+    rows = [
+        (each.capacity, each.host.count, each.copies.nbytes if each.copies else 0)
+        + astuple(each.counts)
+        for each in expert_caches(model)
+    ]
+    return ExpertCacheReport(*map(sum, zip(*rows, strict=True))) if rows else None
+
+
 def explain(model: nn.Module) -> Report:
     """Formats, bytes, and the path of each layer with its reason. Print it, or read its fields."""
     return Report(
@@ -148,4 +204,6 @@ def explain(model: nn.Module) -> Report:
         nbytes=sum(parameter.nbytes for parameter in model.parameters()),
         weights=tuple(_report_weights(model)),
         layers=tuple(explain_layers(model)),
+        devices=_report_devices(model),
+        expert_cache=_report_expert_cache(model),
     )

@@ -15,9 +15,10 @@ from ..kernels.structs import HIDDEN_BUFFER, SIDE_BUFFER, Activation, NormKind
 from ..nn.activations import native_activation
 from ..nn.extend import stock_class
 from ..nn.layers import LowBitLinear
+from ..nn.stacks import PackedStacks
 from ..ops import definitions as ops
 from ..ops.lowering import HOST, Site
-from ..ops.operands import Linear, Norm, Slice
+from ..ops.operands import Experts, Linear, Norm, Slice
 from ..state.layout import Layout
 from .family import Family
 from .lora import is_lora, lora_factors
@@ -90,6 +91,7 @@ class Builder:
         self._free_buffer = _FIRST_FREE_BUFFER
         self.device: torch.device | None = None  # of its weights, once it has seen one
         self._backends: set[str] = set()
+        self.offloaded: dict[Experts, nn.Module] = {}  # those on the CPU, if the layer is not
 
     @property
     def site(self) -> Site:
@@ -106,8 +108,10 @@ class Builder:
 
     def build(self, layer: nn.Module, describe: Callable[["Builder", Any], object]) -> "Builder":
         self.roots[""] = layer
-        for tensor in layer.parameters():
-            self._lies_on(tensor.device)
+        # Experts may stay on the CPU while the rest of their layer is elsewhere.
+        for owner in (each for each in layer.modules() if not isinstance(each, PackedStacks)):
+            for tensor in owner.parameters(recurse=False):
+                self._lies_on(tensor.device)
         self.layout.device = self.device or HOST.device
         try:
             describe(self, Watched(layer, "", self.common.watch))

@@ -10,6 +10,8 @@ from torch import nn
 
 from ..devices.probe import can_run_ops
 from ..executors.choice import program_of
+from ..executors.expert_cache import Offload, offload_of
+from ..executors.hybrid import share_with_cpu
 from ..kernels.chunks import CHUNK_TOKENS, MOE_CHUNK_TOKENS
 from ..kernels.library import empty_floats
 from ..kernels.pages import CPU
@@ -57,6 +59,16 @@ def _add_select(builders: list[Builder]) -> None:
             return
 
 
+def _with_offloaded_experts(builder: Builder) -> list[ops.Op]:
+    layer = builder.ops
+    for op in builder.ops:
+        if isinstance(op, ops.RoutedExperts) and op.experts in builder.offloaded:
+            op.check()
+            offload = offload_of(builder.offloaded[op.experts]) or Offload()
+            layer = share_with_cpu(layer, op, offload.cache_for(op.experts, builder.site.device))
+    return layer
+
+
 def _state_problem(builders: list[Builder], common: Common) -> str | None:
     """Layers on their own forward keep their state in our stores too, so each needs its own."""
     layout, kinds = (
@@ -101,7 +113,7 @@ class DecoderPlan:
         for index, builder in enumerate(builders):
             try:
                 if self.reasons[index] is None:
-                    self.segments[index] = Segment(builder.ops, builder.site)
+                    self.segments[index] = Segment(_with_offloaded_experts(builder), builder.site)
             except ValueError as reason:
                 self.reasons[index] = str(reason)
         self.layer_programs = {i: self.program_of([each]) for i, each in self.segments.items()}
@@ -111,6 +123,8 @@ class DecoderPlan:
         # Where the first layer takes its input.
         self.device = next((builder.device for builder in builders if builder.device), CPU)
         self.chunk_tokens = MOE_CHUNK_TOKENS if is_moe or self.device != CPU else CHUNK_TOKENS
+        offloads = (offload_of(module) for each in builders for module in each.offloaded.values())
+        self.chunk_tokens = min((o.chunk_tokens for o in offloads if o), default=self.chunk_tokens)
         # The text model's programs, with a key for their embedding and head.
         self.with_ends: tuple[object, dict[tuple[bool, bool], Program]] | None = None
 

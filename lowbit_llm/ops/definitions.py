@@ -4,7 +4,7 @@
 op's shapes fit each other. twins.py says in torch what each op computes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -379,6 +379,25 @@ class RoutedExperts(Op):
         if share := self.share:
             require(0 <= share.first <= share.end <= self.experts.count, "experts")
             require(size <= share.link.board_floats, "experts")
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertSlots(Op):
+    """RoutedExperts before its sum, for devices that hold only some experts.
+
+    Each choice of a token is a slot, and has a head of `destination`. Expert -1 leaves it as it is.
+    """
+
+    source: Slice
+    routing: Slice
+    experts: Experts
+    destination: Slice
+
+    def check(self) -> None:
+        size, per_token = self.experts.hidden_size, self.experts.per_token
+        replace(self.experts, per_token=1).check()
+        require(is_plain(self.source, size) and is_plain(self.routing, 2 * per_token), "experts")
+        require(has_heads(self.destination, per_token, size), "experts")
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 Kernels are tested against these, and a device without kernels runs them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import Any
@@ -358,12 +358,13 @@ def _by_expert(
     return output if stack.bias is None else output + stack.bias[expert]
 
 
-@run_twin.register
-def _routed_experts(op: ops.RoutedExperts, step: TwinStep) -> None:
+def _slot_outputs(
+    op: ops.RoutedExperts | ops.ExpertSlots, step: TwinStep
+) -> Iterator[tuple[torch.Tensor, ...]]:
+    """For each chosen expert: its slots' tokens and ranks, their outputs, and their shares."""
     experts, inputs = op.experts, step.rows(op.source)
     shares, chosen = step.rows(op.routing).chunk(2, dim=1)
-    output = torch.zeros_like(inputs)
-    for expert in chosen.long().unique().tolist():
+    for expert in (each for each in chosen.long().unique().tolist() if each >= 0):
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         share = shares[tokens, ranks, None]
         given = inputs[tokens] * share if experts.scales_input else inputs[tokens]
@@ -371,8 +372,23 @@ def _routed_experts(op: ops.RoutedExperts, step: TwinStep) -> None:
         gate, up = wide.chunk(2, dim=1) if experts.has_up else (wide, wide.new_ones(()))
         gated = _gated(gate, up, experts.activation)
         own = _by_expert(step, experts.down, expert, experts.hidden_size, gated)
-        output[tokens] += own if experts.scales_input else own * share
+        yield tokens, ranks, own, share
+
+
+@run_twin.register
+def _routed_experts(op: ops.RoutedExperts, step: TwinStep) -> None:
+    output = torch.zeros_like(step.rows(op.source))
+    for tokens, _, own, share in _slot_outputs(op, step):
+        output[tokens] += own if op.experts.scales_input else own * share
     step.write(op.destination, output, op.accumulate)
+
+
+@run_twin.register
+def _expert_slots(op: ops.ExpertSlots, step: TwinStep) -> None:
+    outputs = step.heads(op.destination)
+    for tokens, ranks, own, _ in _slot_outputs(op, step):
+        outputs[tokens, ranks] = own
+    step.write(op.destination, outputs)
 
 
 @run_twin.register

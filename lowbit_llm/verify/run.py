@@ -66,6 +66,10 @@ def verify(
         raise ValueError(
             "verify takes a low-bit, decoder-only model, as from AutoModelForCausalLM."
         )
+    if elsewhere := {each.device for each in model.parameters() if not each.is_cpu}:
+        raise ValueError(
+            f'verify runs on the CPU, and this model is on {elsewhere.pop()}. Use model.to("cpu").'
+        )
     if tokens < _FEWEST_TOKENS or (long_tokens and long_tokens < 2 * _FEWEST_TOKENS):
         raise ValueError("tokens must be 64 or more, and long_tokens 128 or more, or 0.")
     origin = origin_of(model)

@@ -377,8 +377,13 @@ def _route(op: ops.Route, frame: TritonFrame, rows: Rows) -> None:
     )
 
 
-@launch_op.register
-def _routed_experts(op: ops.RoutedExperts, frame: TritonFrame, rows: Rows) -> None:
+def _shares(op: ops.RoutedExperts | ops.ExpertSlots, rows: Rows) -> Columns:
+    return Columns.of(rows, replace(op.routing, size=op.experts.per_token).heads(1))
+
+
+def _fill_slots(
+    op: ops.RoutedExperts | ops.ExpertSlots, frame: TritonFrame, rows: Rows, outputs: Columns
+) -> None:
     experts, per_token, slots = op.experts, op.experts.per_token, rows.count * op.experts.per_token
     lists = rows.empty(min(slots, experts.count), 2 + rows.count, dtype=torch.int32)
     launch(
@@ -386,22 +391,27 @@ def _routed_experts(op: ops.RoutedExperts, frame: TritonFrame, rows: Rows) -> No
         *(frame.tokens[rows].sequence, lists, rows.count, slots < experts.count, _BLOCK // 2),
     )
 
-    def through(stack: Linear, inputs: Columns, size: int) -> Columns:
-        output, weight = Columns.new(rows, size, per_token), _packed(stack)
+    def through(stack: Linear, inputs: Columns, output: Columns) -> None:
+        weight, stride = _packed(stack), padded_rows(output.part.size)
         rounded = round_rows(weight, inputs.heads, rows.count, inputs.part.count)
-        multiply(
-            weight, rounded, output.heads, stack.bias, False, per_token, padded_rows(size), lists
-        )
-        return output
+        multiply(weight, rounded, output.heads, stack.bias, False, per_token, stride, lists)
 
     source = Columns.of(rows, op.source)
-    shares = Columns.of(rows, op.routing.split(per_token, per_token)[0].heads(1))
     if experts.scales_input:
-        _combine(source, shares, source := Columns.new(rows, experts.hidden_size, per_token))
-    wide = through(experts.gate_up, source, experts.wide_rows)
-    gated = _gate(wide, experts.down.columns, experts.activation)
-    outputs, output = (
-        through(experts.down, gated, experts.hidden_size),
-        Columns.of(rows, op.destination),
-    )
-    _combine(outputs, None if experts.scales_input else shares, output, op.accumulate)
+        scaled = Columns.new(rows, experts.hidden_size, per_token)
+        _combine(source, _shares(op, rows), source := scaled)
+    through(experts.gate_up, source, wide := Columns.new(rows, experts.wide_rows, per_token))
+    through(experts.down, _gate(wide, experts.down.columns, experts.activation), outputs)
+
+
+@launch_op.register
+def _expert_slots(op: ops.ExpertSlots, frame: TritonFrame, rows: Rows) -> None:
+    _fill_slots(op, frame, rows, Columns.of(rows, op.destination))
+
+
+@launch_op.register
+def _routed_experts(op: ops.RoutedExperts, frame: TritonFrame, rows: Rows) -> None:
+    outputs = Columns.new(rows, op.experts.hidden_size, op.experts.per_token)
+    _fill_slots(op, frame, rows, outputs)
+    shares = None if op.experts.scales_input else _shares(op, rows)
+    _combine(outputs, shares, Columns.of(rows, op.destination), op.accumulate)

@@ -15,6 +15,7 @@ from ...ops.program import Span
 from ...state.layout import Layout
 from ..device_program import DeviceProgram, plain_arithmetic
 from ..frame import Frame, Rows
+from ..hybrid import HostOp
 from .launches import launch_op
 from .self_check import may_use_kernels
 from .tables import TritonFrame
@@ -22,7 +23,7 @@ from .tables import TritonFrame
 # With more, launches take less time than their kernels.
 _MOST_TOKENS_IN_A_GRAPH = 64
 _LEAST_LONGEST = 4096
-_READ_TABLES = (*ops.STATEFUL, ops.Embed, ops.Attend, ops.RoutedExperts, ops.Select)
+_READ_TABLES = (*ops.STATEFUL, ops.Embed, ops.Attend, ops.RoutedExperts, HostOp, ops.Select)
 
 Task = Callable[[], None]
 
@@ -58,8 +59,16 @@ class TritonProgram(DeviceProgram):
     def _runs_in_python(self, op: ops.Op) -> bool:
         return op in self._without_kernels
 
+    def _run_once(self, op: ops.Op, frame: Frame, rows: Rows) -> None:
+        assert isinstance(frame, TritonFrame)
+        if may_use_kernels(op, self.device, self._strict):
+            launch_op(op, frame, rows)
+        else:
+            super()._run_once(op, frame, rows)
+
     def runs_on(self) -> str:
-        twins = ", ".join(sorted({type(op).__name__ for op in self._without_kernels}))
+        kinds = {type(op) for op in self._without_kernels if not isinstance(op, HostOp)}
+        twins = ", ".join(sorted(kind.__name__ for kind in kinds))
         return f"in Triton on {self.device}" + (f", with {twins} in torch" if twins else "")
 
     def _frame_for(

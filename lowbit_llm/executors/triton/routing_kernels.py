@@ -63,7 +63,7 @@ def list_slots(routing, sequence_of, lists, tokens, BY_SLOT: tl.constexpr, BLOCK
     """Each program fills a row of the multiply's `lists`: that of its expert.
 
     BY_SLOT, for fewer slots than experts, a row stands for a slot instead. An expert's first slot
-    lists them all, and its others list none.
+    lists them all, and its others list none. Nor do those of expert -1.
     """
     own, per_token = tl.program_id(0), routing.size // 2
     listed, expert = lists + own * (2 + tokens), own
@@ -84,4 +84,4 @@ def list_slots(routing, sequence_of, lists, tokens, BY_SLOT: tl.constexpr, BLOCK
         if BY_SLOT:
             earlier += tl.sum((matches & (slot < own)).to(tl.int32))
     tl.store(listed, expert)
-    tl.store(listed + 1, tl.where(earlier == 0, tl.minimum(count, tokens), 0))
+    tl.store(listed + 1, tl.where((earlier == 0) & (expert >= 0), tl.minimum(count, tokens), 0))

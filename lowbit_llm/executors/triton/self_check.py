@@ -30,7 +30,7 @@ _problems: dict[Hashable, str | None] = {}  # by device and kind of op
 def rounds(op: ops.Op) -> bool:
     """To int8, float16 or TF32, where a last bit can move a value by a whole step."""
     multiplies = ops.Project, ops.ProjectHeads, ops.FloatProject, ops.GatedMlp, ops.RoutedExperts
-    return isinstance(op, (*multiplies, ops.WriteKV, ops.Attend))
+    return isinstance(op, (*multiplies, ops.ExpertSlots, ops.WriteKV, ops.Attend))
 
 
 class _WithoutKernels(DeviceStep):
@@ -99,7 +99,7 @@ class Trial:
         """Fills in what an earlier op would have chosen."""
         op, positions = self.op, (self._past, self._past + 1, self._past + 2, 2)
         for row, position in enumerate(positions):
-            if isinstance(op, ops.RoutedExperts):
+            if isinstance(op, ops.RoutedExperts | ops.ExpertSlots):
                 part, count = op.routing.split(*[op.experts.per_token] * 2)[1], op.experts.count
             elif isinstance(op, ops.Attend) and op.chosen:
                 part, count = op.chosen, (position + 1) // op.chosen_run
@@ -108,6 +108,8 @@ class Trial:
             numbers = self._random(count).argsort()[: part.size]
             own = self.before[part.buffer][row, part.offset :][: part.size].fill_(torch.inf)
             own[: len(numbers)] = numbers.sort().values
+            if isinstance(op, ops.ExpertSlots):  # some experts are elsewhere
+                own[min(len(numbers), part.size - row % 2) :] = -1
 
     def results(self, by_kernels: bool) -> dict[Any, torch.Tensor]:
         """On the CPU: each buffer, and what was written to each sequence's stores."""

@@ -51,20 +51,26 @@ def _experts(b: Builder, module: Any, per_token: int, scales_input: bool) -> Exp
         raise ValueError(f"its {module.path} have a form that the kernels lack")
     count, hidden_size, _ = stack_shape(stacks, DOWN)
     linears = [Linear(name, *stack_shape(stacks, name)[1:], None) for name in names]
-    gating = Activation.SILU, True
+    gating, is_offloaded = (Activation.SILU, True), False
     try:
         if not isinstance(stacks, PackedStacks):
             raise ValueError(f"its {module.path} are not low-bit")
         gating = native_gating(stacks)
+        weights = stacks.packed_weights()
+        on_cpu = all(each.is_cpu for each in stacks.parameters())
+        is_offloaded = on_cpu and b.device is not None and b.device.type != "cpu"
+        for weight in () if is_offloaded else weights.values():
+            b.packed(module.path, weight)
         linears = [
-            Linear(
-                name, each.rows, each.columns, b.packed(module.path, each), stacks.native_bias(name)
-            )
-            for name, each in stacks.packed_weights().items()
+            Linear(name, each.rows, each.columns, each, stacks.native_bias(name))
+            for name, each in weights.items()
         ]
     except ValueError as error:
         b.refuse(str(error))
-    return Experts(linears[0], linears[1], count, per_token, hidden_size, *gating, scales_input)
+    experts = Experts(linears[0], linears[1], count, per_token, hidden_size, *gating, scales_input)
+    if is_offloaded:
+        b.offloaded[experts] = stacks
+    return experts
 
 
 def routed_experts(
