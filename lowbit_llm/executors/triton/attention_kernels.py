@@ -22,8 +22,8 @@ class Cache(NamedTuple):
 
     key_size: int
     value_size: int
-    keys: int  # the sizes, rounded up to powers of two
-    values: int
+    key_width: int  # the sizes, rounded up to powers of two
+    value_width: int
     int8: bool
     by_token: bool
     values_at: int  # in bytes
@@ -106,9 +106,9 @@ def write_cache(keys, values, tokens, sequences, pool, first_head, C: tl.constex
         _elements(address + C.values_at, C) + slot * C.value_size,
         _scales(address, C) + slot,
     )
-    _write_head(head_at(keys, row, head), C.key_size, key, step, scale, C, C.keys)
+    _write_head(head_at(keys, row, head), C.key_size, key, step, scale, C, C.key_width)
     _write_head(
-        head_at(values, row, head), C.value_size, value, 1, scale + PAGE_TOKENS, C, C.values
+        head_at(values, row, head), C.value_size, value, 1, scale + PAGE_TOKENS, C, C.value_width
     )
 
 
@@ -152,9 +152,9 @@ def attend(
     in_group = tl.program_id(1) % tiles * T.heads + tl.arange(0, T.rows) % T.heads
     exists, head = (token < length) & (in_group < group), kv_head * group + in_group
     row = first_row + own + tl.minimum(token, length - 1)
-    query, power = _read_queries(queries, row, head, exists, C.keys)
+    query, power = _read_queries(queries, row, head, exists, C.key_width)
     if value_queries is not None:
-        value_query, value_power = _read_queries(value_queries, row, head, exists, C.values)
+        value_query, value_power = _read_queries(value_queries, row, head, exists, C.value_width)
 
     # Each query sees the keys [begin, end).
     position = tl.load(tokens.position + row).to(tl.int32)
@@ -192,14 +192,14 @@ def attend(
         slot = key % PAGE_TOKENS
         scale_at = _scales(address, C) + slot
         starts = _elements(address + C.values_at, C) + slot * C.value_size
-        values = _read_rows(starts, scale_at + PAGE_TOKENS, is_held, C.value_size, C, C.values)
+        values = _read_rows(starts, scale_at + PAGE_TOKENS, is_held, C.value_size, C, C.value_width)
         if C.by_token:
             starts = _elements(address, C) + slot * C.key_size
-            keys = _read_rows(starts, scale_at, is_held, C.key_size, C, C.keys)
+            keys = _read_rows(starts, scale_at, is_held, C.key_size, C, C.key_width)
             scores = tl.dot(query, tl.trans(keys)) * power
         else:
             # Slots that were never written spoil only their own scores, which are dropped.
-            column = tl.arange(0, C.keys)[:, None]
+            column = tl.arange(0, C.key_width)[:, None]
             at = _elements(address, C) + column * PAGE_TOKENS + slot[None, :]
             scores = tl.dot(query, tl.load(at, column < C.key_size, 0).to(tl.float16)) * power
             if C.int8:
