@@ -16,7 +16,7 @@ from ..private_names import is_profiling
 from .memory import with_huge_pages
 from .numa import pin_workers
 from .structs import SIGNATURES, Status
-from .threads import thread_count
+from .threads import threads_for_next_call
 
 _CACHE_WARNINGS = {
     Status.OUTSIDE_FLOAT16: "This model has keys or values outside the range of the "
@@ -106,7 +106,7 @@ def active_isa() -> str:
 def call(name: str, *arguments: Any) -> None:
     """Runs a kernel on torch's threads. Other Python threads run meanwhile."""
     isa = supported_isas().index(active_isa())
-    run, threads = getattr(_library(), name), thread_count()
+    run, threads = getattr(_library(), name), threads_for_next_call()
     pin_workers(threads, partial(_library().lowbit_pin_workers, isa, threads))
     if is_profiling():
         with torch.profiler.record_function(name.replace("lowbit_", "lowbit_llm::")):

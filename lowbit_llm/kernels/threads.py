@@ -1,5 +1,6 @@
 """How many threads the kernels use, and what must happen before any of them start."""
 
+import math
 import os
 from contextlib import suppress
 from functools import cache
@@ -8,9 +9,12 @@ from pathlib import Path
 import psutil
 import torch
 
+from .busy_cpus import free_cpus
 from .cgroups import cpu_quota
 
 _CPUS = Path("/sys/devices/system/cpu")
+
+_MEASURING_NOISE = 0.2  # in CPUs
 
 _AT_IMPORT = torch.get_num_threads()
 # torch counts the machine's cores. Any other number is somebody's choice.
@@ -34,10 +38,28 @@ def usable_cores() -> int:
     return max(1, round(min(_cores(), cpu_quota())))
 
 
+@cache
+def _shares_machine() -> bool:
+    """A quota is a promise of CPU time, however busy other containers keep the host."""
+    return cpu_quota() == math.inf
+
+
 def thread_count() -> int:
     """torch's. Until somebody sets that, no more than can really run at once."""
     count = torch.get_num_threads()
     return min(count, usable_cores()) if _IS_TORCHS_GUESS and count == _AT_IMPORT else count
+
+
+def threads_for_next_call() -> int:
+    """The default count leaves out the cores that other processes are using.
+
+    Workers meet at a barrier every few microseconds, so all of them wait for as long as one is off
+    its core. The last of n workers therefore pays only if it is off less than 1/n of the time.
+    """
+    count = thread_count()
+    if count == 1 or not _IS_TORCHS_GUESS or count != usable_cores() or not _shares_machine():
+        return count
+    return max(1, int(min(count, free_cpus() + max(1 / count, _MEASURING_NOISE))))
 
 
 def _initialize_torch_math() -> None:
