@@ -5,13 +5,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from mtp_checkpoints import KINDS, save_checkpoint
+from safetensors.torch import load_file, save_file
 from tiny import random_ids, relative_error
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM
 from lowbit_llm.batching.job import Job, Listener, plan_reply
 from lowbit_llm.batching.scheduler import Scheduler
+from lowbit_llm.generation import draft_head
 from lowbit_llm.generation.draft_length import Acceptance, DraftPrice
+from lowbit_llm.generation.drafters import PromptLookup
 from lowbit_llm.generation.mtp import mtp_layer_of
 from lowbit_llm.generation.mtp_cache import mtp_cache_of
 from lowbit_llm.generation.mtp_drafter import MtpDrafter, MtpRunner
@@ -262,3 +265,66 @@ def test_a_full_batch_tries_a_draft_before_its_price_is_known():
     price = DraftPrice()
     price.record(16, 0, 1.0)
     assert Acceptance().best_length(16, price.of(16), 11) == 1
+
+
+def test_the_layer_and_lookup_share_the_drafts_by_default(model, cheap_drafts, monkeypatch):
+    used = []
+    for kind in (MtpDrafter, PromptLookup):
+
+        def together(self, requests, real=kind.draft_together):
+            used.append(type(self))
+            return real(self, requests)
+
+        monkeypatch.setattr(kind, "draft_together", together)
+
+    def drafters(ids, **options):
+        used.clear()
+        output = model.generate(ids, max_new_tokens=12, eos_token_id=[], **options)
+        assert torch.equal(output, model.generate(ids, **PLAIN))
+        return set(used)
+
+    # The prompt ends as it began, and between them stands what the model makes of that.
+    start = random_ids(1, 20)
+    quoting = torch.cat((model.generate(start, **PLAIN | {"max_new_tokens": 40}), start), 1)
+    assert MtpDrafter in drafters(start)
+    assert PromptLookup in drafters(quoting)
+    assert drafters(quoting, use_mtp=True) == {MtpDrafter}
+    assert drafters(quoting, use_mtp=False) == {PromptLookup}
+    assert drafters(quoting, prompt_lookup_num_tokens=3) == {PromptLookup}
+    assert drafters(quoting, lookahead=0) == set()
+
+
+def test_a_damaged_layer_that_nobody_asked_for_costs_one_warning(tmp_path):
+    save_checkpoint("glm4_moe", tmp_path)
+    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    tensors = {name: t[:5] if "eh_proj" in name else t for name, t in tensors.items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="sym_int8")
+    ids = random_ids(1, 9)
+    with pytest.warns(UserWarning, match="prompt lookup alone.*damaged") as caught:
+        for _ in range(2):
+            output = model.generate(ids, max_new_tokens=12, eos_token_id=[])
+    assert len(caught) == 1 and torch.equal(output, model.generate(ids, **PLAIN))
+
+
+def test_the_small_head_guesses_as_the_full_one_among_the_tokens_in_use(model, monkeypatch):
+    monkeypatch.setattr(draft_head, "KEPT_PANELS", 3)
+    full = model.lm_head.parsed()
+    head, rows = draft_head.DraftHead(full), model.lm_head.weight.materialize()
+    last = full.rows - 1  # in a panel that is not whole
+    assert head.guess(rows[:48]) == list(range(48))
+    assert max(head.guess(rows[[100, last]])) < 48
+    head.take_in([20, 100, last])
+    assert head.guess(rows[[20, 100, last]]) == [20, 100, last]
+    assert head.guess(rows[[0]]) != [0]
+
+
+def test_replies_draft_with_the_small_head(tmp_path, cheap_drafts, monkeypatch):
+    monkeypatch.setattr(draft_head, "KEPT_PANELS", 8)
+    save_checkpoint("glm4_moe", tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="sym_int8")
+    ids, options = random_ids(1, 9), OPTIONS | {"max_new_tokens": 40}
+    drafted = model.generate(ids, return_dict_in_generate=True, **options)
+    assert draft_head.DraftHead in model.lm_head.parsed().derived
+    assert torch.equal(drafted.sequences, model.generate(ids, **PLAIN | {"max_new_tokens": 40}))
+    assert drafted.speculation.accepted > 4

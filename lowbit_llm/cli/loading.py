@@ -110,12 +110,16 @@ def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lookahead", type=at_least(0), help="the longest draft; 0: no drafts")
     drafter = parser.add_mutually_exclusive_group()
     drafter.add_argument("--draft", metavar="MODEL", help="a small model with the same tokenizer")
-    drafter.add_argument("--mtp", action="store_true", help="draft with the model's own MTP layer")
+    drafter.add_argument(
+        "--mtp",
+        action=argparse.BooleanOptionalAction,
+        help="draft with the model's MTP layer alone, or never; by default it shares the work",
+    )
 
 
 def drafting_options(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     """For `generate`."""
-    options = {"lookahead": arguments.lookahead, "use_mtp": arguments.mtp or None}
+    options = {"lookahead": arguments.lookahead, "use_mtp": arguments.mtp}
     if arguments.lookahead == 0 and (arguments.draft or arguments.mtp):
         note("--lookahead 0 turns drafts off, so --draft and --mtp have no effect")
     if arguments.draft is not None:

@@ -57,7 +57,7 @@ class Acceptance:
     def _grade(evidence: int) -> int:
         return min(evidence, LONGEST_MATCH).bit_length()
 
-    def _chance(self, evidence: int) -> float:
+    def chance(self, evidence: int) -> float:
         grade = self._grade(evidence)
         assumed = evidence / (evidence + 5)
         return (self._right[grade] + _PRIOR_GUESSES * assumed) / (
@@ -68,7 +68,7 @@ class Acceptance:
         """The length with the most expected tokens per time."""
         reached, expected, rate = 1.0, 1.0, 1.0
         for length in range(longest):
-            reached *= self._chance(evidence + length)
+            reached *= self.chance(evidence + length)
             expected += reached
             if expected / (1 + price * (length + 1)) <= rate:
                 return length

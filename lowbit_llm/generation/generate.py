@@ -124,7 +124,7 @@ def _lean_loop(
         if name in given and not given[name].any():
             del given[name]
     call = _call.get(_Call())
-    speculation = Speculation.requested(config, call.lookahead, assistant)
+    speculation = Speculation.requested(model, config, call.lookahead, assistant)
     mask, positions = (
         given[name].cpu() if name in given else None for name in ("attention_mask", "position_ids")
     )
@@ -138,6 +138,7 @@ def _lean_loop(
         and hasattr(cache, "layers")
         and not (config.output_attentions or config.output_hidden_states)
         and config.prefill_chunk_size is None
+        and getattr(config, "speculation_type", None) is None
         and new_ids.shape[1] > 0
         and (mask is None or bool(mask[:, -1].all()))
         # Past the boundary, some models rebuild their cache as they prepare their inputs.

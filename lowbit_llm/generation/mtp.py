@@ -29,6 +29,8 @@ from ..devices import operations
 from ..formats import FORMATS, PackedWeight
 from ..formats.rounded import repack
 from ..models import find_family
+from ..models.decoder import FusedDecoder
+from ..models.text_model import fused_text_model
 from ..nn.sources import RoundedSource
 from ..private_names import has_loaded_adapter
 from ..quantize.config import LowBitConfig
@@ -200,6 +202,20 @@ def mtp_layer_of(model: LanguageModel) -> MtpLayer:
             "draft model."
         )
     return mtp_layer
+
+
+def has_fused_mtp_layer(model: LanguageModel) -> bool:
+    """Whether calls draft with it unasked. The checkpoint is searched once."""
+    runtime = runtime_of(model)
+    if runtime.drafts_by_mtp.value is None and fused_text_model(model):
+        try:
+            block = layer.block if (layer := find_mtp_layer(model)) else None
+        except (OSError, ValueError) as reason:
+            block = None
+            warnings.warn(f"Drafts come from prompt lookup alone: {reason}", stacklevel=2)
+        plan = block.fusion_plan() if isinstance(block, FusedDecoder) else None
+        runtime.drafts_by_mtp.value = plan is not None and plan.program is not None
+    return bool(runtime.drafts_by_mtp.value)
 
 
 def _warn_not_saved(reason: str) -> None:

@@ -14,6 +14,7 @@ from ..models.decoder import FusedDecoder
 from ..nn.cache_argument import CACHE_ARGUMENT
 from ..ops.program import Span
 from ..state.program_state import Advance, ProgramState
+from .draft_head import draft_head_of
 from .drafters import (
     LONGEST_MATCH,
     Drafter,
@@ -45,6 +46,7 @@ class MtpRunner:
         self._device = block.device
         self._plan = block.fusion_plan() if isinstance(block, FusedDecoder) else None
         self._rotary = RotarySource(block)
+        self._small_head = draft_head_of(model) if self._device.type == "cpu" else None
 
     def _run_ops(
         self, caches: Sequence[MtpCache], counts: list[int], rows: torch.Tensor, keep: int
@@ -80,10 +82,14 @@ class MtpRunner:
             hidden = torch.cat(list(map(self._run_forward, texts, rows.split(counts))))
         for cache, text in texts.items():
             cache.state.tokens += text
+        if self._small_head:
+            self._small_head.take_in(tokens)
         return hidden.cpu()
 
     def guess(self, hidden: torch.Tensor) -> list[int]:
         mixed = hidden if self.layer.mixer is None else self.layer.mixer(hidden.to(self._device))
+        if self._small_head:
+            return self._small_head.guess(mixed)
         head = self._model.get_output_embeddings()
         return greedy_tokens(head(mixed.to(next(head.parameters()).device)))
 

@@ -43,6 +43,7 @@ class Runtime:
     ranks: Ranks | None = None
     cache_bytes: int | None = None  # what a device map has left for the caches of sequences
     mtp_layer: Transient = field(default_factory=Transient)
+    drafts_by_mtp: Transient = field(default_factory=Transient)  # unless a call says otherwise
     for_drafts: Transient = field(default_factory=Transient)  # made from an assistant's weights
     encoded_images: Transient = field(default_factory=Transient)
     weight_digests: Transient = field(default_factory=Transient)

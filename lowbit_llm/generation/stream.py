@@ -91,7 +91,7 @@ class Stream:
         start = len(self.state.tokens)
         self.state.tokens += piece.tokens
         if output.hidden is not None and self.speculator:
-            self.speculator.drafter.observe(output.hidden)
+            self.speculator.observer.observe(output.hidden)
         if self._takes_snapshots and start < self._prompt_length:
             end = len(self.state.tokens)
             is_due = end // _TOKENS_BETWEEN_SNAPSHOTS > start // _TOKENS_BETWEEN_SNAPSHOTS
@@ -133,7 +133,7 @@ def prompt_pieces(streams: Iterable[Stream], budget: int) -> dict[Stream, Piece]
 def feed(runner: Runner, pieces: dict[Stream, Piece]) -> dict[Stream, Output]:
     """One step of the runner."""
     hidden_rows = [
-        stream.speculator.drafter.before_step(stream.tokens, piece) if stream.speculator else 0
+        stream.speculator.observer.before_step(stream.tokens, piece) if stream.speculator else 0
         for stream, piece in pieces.items()
     ]
     outputs = runner.step([*pieces.values()], hidden_rows)

@@ -230,7 +230,7 @@ def prepare_decoding(
         **model_kwargs: Any,
     ) -> Decoding:
         prepared = logits_processor, stopping_criteria, generation_config
-        speculation = Speculation.requested(generation_config, *drafting)
+        speculation = Speculation.requested(model, generation_config, *drafting)
         has_own_cache = has_own_cache_class(model)
         return Decoding(
             *prepared, set(stop_ids), stop_strings, streamer, speculation, options, has_own_cache
