@@ -35,6 +35,10 @@ EXACT = [
     "Q5_0",
     "Q5_1",
     "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "IQ3_XXS",
+    "IQ3_S",
     "Q4_K",
     "Q5_K",
     "Q6_K",
@@ -51,7 +55,7 @@ def random_blocks(kind, rows, columns):
     blocks = np.random.default_rng(0).integers(
         256, size=(rows, columns // weights, size), dtype=np.uint8
     )
-    scales = {"Q6_K": slice(208, 210)}.get(kind.name, slice(0, 4))
+    scales = slice(-4, None) if kind.name in ("Q2_K", "Q3_K", "Q6_K") else slice(0, 4)
     blocks[..., scales] &= 0xBF if kind != Type.MXFP4 else 0x87
     return blocks.reshape(rows, -1)
 

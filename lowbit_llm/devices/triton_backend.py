@@ -51,7 +51,7 @@ def _layout_of(format: Format, permutes_bytes: bool) -> kernels.Layout:
         format.levels != tuple(range(first, first + len(format.levels))),
         permutes_bytes,
         *struct.unpack("<i", bytes([128 + first] * 4)),
-        *struct.unpack("<4i", struct.pack("16b", *(format.levels * 2)[:16])),
+        *struct.unpack("<4i", struct.pack("16b", *(format.levels * 4)[:16])),
     )
 
 

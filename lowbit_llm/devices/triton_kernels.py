@@ -89,6 +89,8 @@ def _levels(block, row, L: tl.constexpr, N: tl.constexpr):
     first, quad = (block + L.header_bytes // 4 + row % 16)[:, None], tl.arange(0, 16)[None, :]
     if L.bits == 8:
         codes = tl.load(first + quad * 16)
+    elif L.bits == 2:
+        codes = tl.load(first + quad // 4 * 16) >> (quad % 4 * 2) & 0x03030303
     elif L.bits == 4:
         codes = tl.load(first + quad // 2 * 16) >> (quad % 2 * 4) & 0x0F0F0F0F
     elif L.bits == 5:

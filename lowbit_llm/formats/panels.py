@@ -15,7 +15,7 @@ _SCALE_DTYPES = {
     ScaleType.BYTE: torch.int8,
     ScaleType.EXPONENT: torch.int8,
 }
-_QUADS_PER_STEP = {3: 8, 4: 2, 5: 8, 6: 4, 8: 1}
+_QUADS_PER_STEP = {2: 4, 3: 8, 4: 2, 5: 8, 6: 4, 8: 1}
 
 
 class Fields(NamedTuple):
@@ -54,6 +54,8 @@ def _lines_of(quads: list[torch.Tensor], bits: int) -> list[torch.Tensor]:
     """One step's quads to its lines. csrc/generic/codes.h describes them."""
     if bits == 8:
         return quads
+    if bits == 2:
+        return [quads[0] | quads[1] << 2 | quads[2] << 4 | quads[3] << 6]
     if bits == 6:
         return [quads[i] | (quads[3] << (6 - 2 * i)) & 0xC0 for i in range(3)]
     lows = [quad & 15 for quad in quads] if bits == 5 else quads
@@ -71,6 +73,8 @@ def _lines_of(quads: list[torch.Tensor], bits: int) -> list[torch.Tensor]:
 def _quads_of(lines: list[torch.Tensor], bits: int) -> list[torch.Tensor]:
     if bits == 8:
         return lines
+    if bits == 2:
+        return [lines[0] >> shift & 3 for shift in (0, 2, 4, 6)]
     if bits == 6:
         return [
             *(line & 63 for line in lines),

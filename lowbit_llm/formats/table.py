@@ -1,5 +1,6 @@
 """The formats. Saved checkpoints depend on every field but `targets`: add rows, never edit them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..kernels import structs
@@ -9,7 +10,8 @@ NARROW_BOUND = 32
 # The inner loops that the kernels have: bits, whether levels are narrow, and parts.
 _LAYOUTS = {
     *((bits, True, 1) for bits in (3, 4, 5, 6)),
-    *((4, True, 2), (5, True, 2), (4, True, 4), (6, True, 4)),
+    *((bits, True, 2) for bits in (4, 5)),
+    *((bits, True, 4) for bits in (2, 3, 4, 6)),
     *((bits, False, parts) for bits in (4, 8) for parts in (1, 2)),
 }
 _SCALE_BYTES = {ScaleType.HALF: 2, ScaleType.FLOAT: 4, ScaleType.BYTE: 1, ScaleType.EXPONENT: 1}
@@ -33,7 +35,7 @@ class Format:
 
     def __post_init__(self) -> None:
         layout = self.bits, self.level_bound <= NARROW_BOUND, self.parts
-        if layout not in _LAYOUTS or (self.minimum and self.parts > 2):
+        if layout not in _LAYOUTS or (self.minimum and self.parts > 2 and self.bits > 2):
             raise ValueError(f"The kernels have no layout for {self.name}.")
 
     @property
@@ -78,7 +80,7 @@ class Format:
         return replace(self, name=name, targets=(), scale_type=ScaleType.FLOAT)
 
     def to_struct(self) -> structs.Format:
-        table = (self.levels * 2)[:16] if self.bits <= 5 else ()
+        table = (self.levels * 4)[:16] if self.bits <= 5 else ()
         settings = self.scale_type, self.minimum, self.rotated, self.level_bound, self.headroom
         return structs.Format(self.bits, self.parts, *settings, table)
 
@@ -98,6 +100,10 @@ def _unsigned(bits: int) -> tuple[int, ...]:
     return tuple(range(2**bits))
 
 
+def _with_signs(magnitudes: Sequence[int]) -> tuple[int, ...]:
+    return (*magnitudes, *(-magnitude for magnitude in magnitudes))
+
+
 # Fitted to Gaussian groups, which is what rotation produces. Staying within +-32 lets AVX2 sum a
 # whole group in 16 bits, and rounds as well as a table twice as fine.
 _GAUSSIAN_3 = (-32, -20, -12, -5, 1, 8, 16, 26)
@@ -105,6 +111,7 @@ _GAUSSIAN_4 = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29)
 # The NormalFloat quantiles (Dettmers et al., 2023), times 127.
 _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ3_XXS_HALVED = (2, 6, 10, 14, 18, 22, 26, 31)
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 # What float weights can be converted to.
@@ -130,9 +137,13 @@ _FOREIGN = (
     Format("q5_0", 5, _signed(5), parts=2),
     Format("q5_1", 5, _unsigned(5), minimum=Minimum.PLAIN, parts=2),
     Format("q8_0", 8, _signed(8), parts=2),
+    Format("q2_k", 2, _unsigned(2), minimum=Minimum.PLAIN, parts=4, scale_type=ScaleType.BYTE),
+    Format("q3_k", 3, _signed(3), parts=4, scale_type=ScaleType.BYTE),
     Format("q4_k", 4, _unsigned(4), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
     Format("q5_k", 5, _unsigned(5), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
     Format("q6_k", 6, _signed(6), parts=4, scale_type=ScaleType.BYTE),
+    Format("iq3_xxs", 4, _with_signs(_IQ3_XXS_HALVED), parts=2, scale_type=ScaleType.BYTE),
+    Format("iq3_s", 4, _with_signs(range(1, 16, 2)), parts=2, scale_type=ScaleType.BYTE),
     Format("iq4_nl", 4, _IQ4, parts=2),
     Format("iq4_xs", 4, _IQ4, parts=2, scale_type=ScaleType.BYTE),
     Format("mxfp4", 4, _E2M1_DOUBLED, parts=2, scale_type=ScaleType.EXPONENT),

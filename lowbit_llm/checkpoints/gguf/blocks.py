@@ -14,6 +14,11 @@ from ...nn.sources import ComputedSource, RoundedSource
 from ..bits import bit_fields
 from ..leftovers import UnsupportedError
 
+# What is left over when levels and scales are whole numbers.
+_MULTIPLIERS = {"IQ3_XXS": 0.5}
+# The K types subtract their minimums.
+_SUBTRACTED = torch.tensor([1, -1], dtype=torch.float16, device="cpu")
+
 
 def _halves(blocks: torch.Tensor, start: int, count: int) -> torch.Tensor:
     return (
@@ -39,6 +44,18 @@ def _plain(blocks: torch.Tensor, halves: int, bits: int) -> Fields:
     )
 
 
+def _q2_k(blocks: torch.Tensor) -> Fields:
+    """A byte holds the scale and the minimum of 16 weights."""
+    scales = bit_fields(blocks[..., :16], 4).flatten(1, 2).view(torch.int8)
+    return Fields(_planes(blocks[..., 16:80], 2, 32), scales, _halves(blocks, 80, 2) * _SUBTRACTED)
+
+
+def _q3_k(blocks: torch.Tensor) -> Fields:
+    codes = _planes(blocks[..., 32:96], 2, 32) | _planes(blocks[..., :32], 1, 32) << 2
+    scales = _planes(blocks[..., 96:104], 4, 8) | _planes(blocks[..., 104:108], 2, 4) << 4
+    return Fields(codes, scales.view(torch.int8)[..., None] - 32, _halves(blocks, 108, 1))
+
+
 def _k(blocks: torch.Tensor, bits: int) -> Fields:
     """Q4_K and Q5_K: twelve bytes hold eight six-bit scales and as many minimums."""
     first, second, rest = blocks[..., 4:16].split(4, dim=-1)
@@ -47,7 +64,7 @@ def _k(blocks: torch.Tensor, bits: int) -> Fields:
     codes = _planes(blocks[..., -128:], 4, 32)
     if bits == 5:
         codes |= _planes(blocks[..., 16:48], 1, 32) << 4
-    factors = _halves(blocks, 0, 2) * torch.tensor([1, -1], dtype=torch.float16)
+    factors = _halves(blocks, 0, 2) * _SUBTRACTED
     return Fields(
         codes, torch.stack((scales, minimums), dim=-1).flatten(1, 2).view(torch.int8), factors
     )
@@ -58,6 +75,23 @@ def _q6_k(blocks: torch.Tensor) -> Fields:
     return Fields(
         codes, blocks[..., 192:208].flatten(1).view(torch.int8)[..., None], _halves(blocks, 208, 1)
     )
+
+
+def _iq3(blocks: torch.Tensor, kind: str) -> Fields:
+    """Four weights are an entry of a grid, with signs. The gguf package looks the entries up."""
+    unscaled = blocks.clone(memory_format=torch.contiguous_format)
+    if kind == "IQ3_S":
+        nibbles = bit_fields(blocks[..., -4:], 4)
+        unscaled[..., -4:] = 0
+    else:
+        nibbles = blocks[..., 69::4] >> 4
+        unscaled[..., 69::4] &= 15
+    unscaled[..., :2].view(torch.float16).fill_(1 / _MULTIPLIERS.get(kind, 1))
+    found = gguf.quants.dequantize(unscaled.flatten(1).numpy(), gguf.GGMLQuantizationType[kind])
+    levels, codes = torch.tensor(STORED_FORMATS[kind.lower()].levels, dtype=torch.float32).sort()
+    codes = codes.to(torch.uint8)[torch.bucketize(torch.from_numpy(found), levels)]
+    scales = (1 + 2 * nibbles).flatten(1).view(torch.int8)[..., None]
+    return Fields(codes, scales, _halves(blocks, 0, 1))
 
 
 def _iq4_xs(blocks: torch.Tensor) -> Fields:
@@ -83,9 +117,13 @@ _READERS: dict[str, Callable[[torch.Tensor], Fields]] = {
     "Q5_1": partial(_plain, halves=2, bits=5),
     "Q8_0": partial(_plain, halves=1, bits=8),
     "IQ4_NL": partial(_plain, halves=1, bits=4),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q4_K": partial(_k, bits=4),
     "Q5_K": partial(_k, bits=5),
     "Q6_K": _q6_k,
+    "IQ3_XXS": partial(_iq3, kind="IQ3_XXS"),
+    "IQ3_S": partial(_iq3, kind="IQ3_S"),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
 }
@@ -112,6 +150,7 @@ def matrix_of(data: torch.Tensor, kind: gguf.GGMLQuantizationType, name: str) ->
             rows,
             columns,
             lambda wanted: read(blocks.index_select(0, wanted)),
+            _MULTIPLIERS.get(kind.name, 1.0),
             release=releaser(data),
         )
         return RoundedSource.of(matrix)

@@ -16,14 +16,14 @@ enum class Minimum : int32_t { kNone, kPlain, kInSteps };
 
 // A weight is scale * level (+ minimum). docs/formats.md describes the bytes.
 struct Format {
-  int32_t bits;   // 3 to 5: the low four bits index `levels`; 6 and 8: level = code - 2^(bits - 1)
-  int32_t parts;  // scales per group: 1, 2, or without a minimum 4
+  int32_t bits;   // 2 to 5: the low four bits index `levels`; 6 and 8: level = code - 2^(bits - 1)
+  int32_t parts;  // scales per group: 1, 2 or 4
   ScaleType scale_type;
   Minimum minimum;
   int32_t rotated;      // each group of inputs passes through a Hadamard matrix
   int32_t level_bound;  // the largest |level|
   float headroom;       // above 1, a level plus a paired input fits a byte: see is_paired
-  int8_t levels[16];    // with 3 bits, the eight levels twice
+  int8_t levels[16];    // with fewer than 4 bits, repeated
 };
 
 // Adds scale * up * down * input to a matrix's output. Both are float16, in panels of 16 outputs.

@@ -4,14 +4,14 @@
 
 #include "format.h"
 
-constexpr int kMostParts = 4, kMostPartsWithMinimum = 2;
+constexpr int kMostParts = 4, kMostPartsWithTotals = 2;
 
 // The parts are those of the weights' format.
 struct alignas(16) InputGroup {
   int8_t values[kGroupSize];
   float scale;
-  int32_t dot_start[kMostParts];       // cancels the levels' bias
-  float total[kMostPartsWithMinimum];  // scale * sum(values), which a weight's minimum multiplies
+  int32_t dot_start[kMostParts];      // cancels the levels' bias
+  float total[kMostPartsWithTotals];  // read it through input_total
 };
 
 struct Destination {

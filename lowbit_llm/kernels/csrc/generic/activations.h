@@ -40,9 +40,18 @@ LOWBIT_INLINE void sum_parts(const Ints (&integers)[kGroupVectors], bool narrow,
     const int32_t first = sums[0] + sums[1], second = sums[2] + sums[3];
     rounded.dot_start[part] =
         narrow ? Dot<true>::start(first, second) : Dot<false>::start(first, second);
-    if constexpr (Parts <= kMostPartsWithMinimum)
+    if constexpr (Parts <= kMostPartsWithTotals)
       rounded.total[part] = rounded.scale * static_cast<float>(first + second);
   }
+}
+
+// scale * sum(values) of a part, which a weight's minimum multiplies. A group has no room for four
+// of them. Such formats are narrow, so their dot_start is that sum times minus the bias.
+template <int Parts>
+LOWBIT_INLINE Floats input_total(const InputGroup& input, int part) {
+  if constexpr (Parts <= kMostPartsWithTotals) return splat(input.total[part]);
+  return to_floats(Dot<true>::finish(splat_int(input.dot_start[part]))) *
+         (input.scale / -kNarrowBound);
 }
 
 LOWBIT_INLINE void scale_and_rotate(Floats (&values)[kGroupVectors], const Matrix& matrix,

@@ -48,6 +48,15 @@ struct Codes<4> {
   }
 };
 
+// A line holds four quads, the first in its lowest bits. No weights are rounded to it here.
+template <>
+struct Codes<2> {
+  static constexpr int kLines = 1, kQuadsPerStep = 4;
+  static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes table) {
+    return look_up(table, shift_right(lines[0], 2 * quad) & 3);
+  }
+};
+
 // Three lines of nibbles, whose top bits, lowest first, form a fourth. The table repeats its eight
 // levels, so that a lookup ignores the top bit.
 template <>

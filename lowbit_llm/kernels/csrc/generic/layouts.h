@@ -95,6 +95,7 @@ struct Layout : Codes<Bits> {
 
   static constexpr int kBits = Bits, kParts = Parts, kQuadsPerPart = kQuads / Parts;
   static constexpr bool kNarrow = Narrow, kPacked = std::is_same_v<Places, Geometry>;
+  static constexpr bool kMayHaveMinimum = Parts <= 2 || Bits == 2 || !kPacked;
 
   // From the start of a block's codes, to the step that holds `quad`.
   static constexpr int lines_at(int quad, int row) {
@@ -135,6 +136,8 @@ LOWBIT_INLINE void with_undivided_layout(const Format& format, Visit&& visit) {
 template <class Visit>
 LOWBIT_INLINE void with_divided_layout(const Format& format, Visit&& visit) {
   if (format.parts == 4) {
+    if (format.bits == 2) return visit(Layout<2, true, 4>{});
+    if (format.bits == 3) return visit(Layout<3, true, 4>{});
     return format.bits == 6 ? visit(Layout<6, true, 4>{}) : visit(Layout<4, true, 4>{});
   }
   if (format.bits == 5) return visit(Layout<5, true, 2>{});

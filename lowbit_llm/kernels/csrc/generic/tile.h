@@ -134,8 +134,7 @@ LOWBIT_INLINE void add_scaled(Floats (&totals)[Tokens][Vectors],
       total = fused_multiply_add(to_floats(Dot<L::kNarrow>::finish(sums[token][vector])),
                                  scales * inputs[token].scale, total);
       if (!HasMinimum) continue;
-      total = fused_multiply_add(minimums, splat(inputs[token].total[part % kMostPartsWithMinimum]),
-                                 total);
+      total = fused_multiply_add(minimums, input_total<L::kParts>(inputs[token], part), total);
     }
   }
 }
@@ -185,7 +184,7 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
       part_sums.compute(sums, weights, codes, table, inputs, part, ahead);
 
       // Totals do not all fit in registers, so each is visited once, with or without a minimum.
-      if (L::kParts <= kMostPartsWithMinimum && places.has_minimum()) {
+      if (L::kMayHaveMinimum && places.has_minimum()) {
         add_scaled<L, true>(totals, sums, weights, places, blocks, inputs, group, part);
       } else {
         add_scaled<L, false>(totals, sums, weights, places, blocks, inputs, group, part);

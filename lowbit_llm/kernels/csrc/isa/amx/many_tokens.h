@@ -72,7 +72,7 @@ class ManyTokens {
                                        const InputGroup* inputs, int tokens, int64_t group,
                                        int part, const Ints (&sums)[kTileTokens][kTileVectors],
                                        Floats (&totals)[kTileTokens][kTileVectors]) {
-    const bool has_minimum = L::kParts <= kMostPartsWithMinimum && places.has_minimum();
+    const bool has_minimum = places.has_minimum();
     Floats scales[kTileVectors], minimums[kTileVectors] = {};
     LOWBIT_UNROLL
     for (int vector = 0; vector < kTileVectors; ++vector) {
@@ -86,10 +86,8 @@ class ManyTokens {
       for (int vector = 0; vector < kTileVectors; ++vector) {
         Floats total = fused_multiply_add(to_floats(sums[token][vector] + input.dot_start[part]),
                                           scales[vector] * input.scale, totals[token][vector]);
-        if (has_minimum) {
-          total = fused_multiply_add(minimums[vector],
-                                     splat(input.total[part % kMostPartsWithMinimum]), total);
-        }
+        if (has_minimum)
+          total = fused_multiply_add(minimums[vector], input_total<L::kParts>(input, part), total);
         totals[token][vector] = total;
       }
     }

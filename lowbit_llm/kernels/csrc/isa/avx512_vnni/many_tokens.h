@@ -41,10 +41,8 @@ class ManyTokens {
       return multiply_tile_of<L, kTileTokens - 1>(tokens, weights, places, Bytes{}, inputs, groups,
                                                   output, upcoming);
     }
-    if constexpr (L::kParts <= kMostPartsWithMinimum) {
-      if (places.has_minimum())
-        return multiply_ordered<true>(tokens, weights.start(0), inputs, groups, output, upcoming);
-    }
+    if (places.has_minimum())
+      return multiply_ordered<true>(tokens, weights.start(0), inputs, groups, output, upcoming);
     multiply_ordered<false>(tokens, weights.start(0), inputs, groups, output, upcoming);
   }
 

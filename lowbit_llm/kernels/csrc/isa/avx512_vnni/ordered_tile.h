@@ -39,7 +39,7 @@ struct TileGroup {
 
   LOWBIT_INLINE Floats plus_minimum(Floats total, int token, int vector, int part) const {
     return fused_multiply_add(Places::minimums(blocks[vector], 0, part, 0, Floats{}),
-                              splat(inputs[token].total[part]), total);
+                              input_total<Parts>(inputs[token], part), total);
   }
 
   LOWBIT_INLINE Floats scales(int vector, int part) const {
