@@ -28,12 +28,6 @@ AGENT_TEMPLATE = (
 )
 
 
-def tokenizer_with(template):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
-
-
 @contextmanager
 def serving(model, drain_seconds=600, tokenizer=None, **settings):
     defaults = vars(Settings("tiny", None, 4, 4, 10**6, None, None, 48))

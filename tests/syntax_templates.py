@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from tiny import byte_tokenizer, low_bit_model
+from tiny import low_bit_model, tokenizer_with
 
 from lowbit_llm.batching.job import Job, Listener, plan_reply
 from lowbit_llm.chat.dialect import Dialect
@@ -150,13 +150,6 @@ def template_of(family):
         + family.after
         + "{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
     )
-
-
-def tokenizer_with(template, special="", added=""):
-    tokenizer = byte_tokenizer.__wrapped__()
-    tokenizer.add_tokens(special.split(), special_tokens=True), tokenizer.add_tokens(added.split())
-    tokenizer.chat_template = template
-    return tokenizer
 
 
 @cache

@@ -236,7 +236,7 @@ def test_every_version_opens(tokenizer, monkeypatch, version):
         "kernels"
     ]
     identity = storage.fingerprint(model)._replace(kernels=kernels)
-    monkeypatch.setattr(storage, "fingerprint", lambda _: identity)
+    monkeypatch.setattr(storage, "fingerprint", lambda *_, **__: identity)
     chat = Chat.load(path, model, tokenizer)
     assert [message["content"] for message in chat.history[:2]] == ["Be brief.", "你好 👋"]
     assert bool(chat._cache.token_ids) == (version > 1)

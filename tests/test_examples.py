@@ -8,6 +8,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import torch
 from test_serve import serving
 
 ROOT = Path(__file__).parents[1]
@@ -43,10 +44,15 @@ def test_readme(tmp_path, monkeypatch, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "page", [page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")]
-)
+# These need a large model. test_placement.py and benchmarks/clients.py make the same calls.
+PAGES = {page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")}
+PAGES -= {"agents.md", "gpu-memory.md"}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
 def test_docs(beside_a_save, capsys, page):
+    if page == "gpus.md" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     if page in ("server.md", "rag.md"):
         command = re.search(r"lowbit-llm serve (.+)", (ROOT / "docs" / page).read_text("utf-8"))
         with serving(*command[1].split()) as (http, _):

@@ -67,5 +67,5 @@ def test_importing_makes_the_first_call_of_each_math_function_on_one_value():
             return result
 
     with Recording():
-        runpy.run_path(threads.__file__)
+        runpy.run_module(threads.__name__)
     assert {sizes[name] for name in ("cos", "sin", "exp", "log", "sqrt")} == {1}

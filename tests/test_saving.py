@@ -1,6 +1,5 @@
 """A save destroys no model, loads again, and holds one model's files only."""
 
-import copy
 import errno
 import os
 import shutil
@@ -10,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import TEMPLATE, byte_tokenizer, float_model, low_bit_model, random_ids
+from tiny import TEMPLATE, float_model, low_bit_model, random_ids, tokenizer_with
 from torch import nn
 
 import lowbit_llm
@@ -45,12 +44,6 @@ def plant(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).write_text("{}")
-
-
-def with_template(template):
-    tokenizer = copy.deepcopy(byte_tokenizer())
-    tokenizer.chat_template = template
-    return tokenizer
 
 
 def same_logits(one, other):
@@ -106,7 +99,7 @@ def test_the_earlier_models_files_go_and_the_users_stay(saved, tmp_path):
     ]
     own = ["notes.txt", "train.py", "model.gguf", "mtp/notes.txt", "other/model.safetensors"]
     plant(saved, *stale, *own)
-    base = lowbit_llm.optimize_model(float_model(seed=1), "nf4", tokenizer=with_template(None))
+    base = lowbit_llm.optimize_model(float_model(seed=1), "nf4", tokenizer=tokenizer_with(None))
     with pytest.warns(UserWarning, match="has no processor"):
         base.save_low_bit(saved)
     base.save_low_bit(tmp_path / "clean")
@@ -147,7 +140,7 @@ def test_the_tokenizer_outlives_its_folder(model, saved, tmp_path, fate):
     if fate == "deleted":
         shutil.rmtree(saved)
     else:
-        load(saved, tokenizer=with_template("another")).save_low_bit(saved)
+        load(saved, tokenizer=tokenizer_with("another")).save_low_bit(saved)
     loaded.save_low_bit(tmp_path / "again")
     assert AutoTokenizer.from_pretrained(tmp_path / "again").chat_template == TEMPLATE
     assert same_logits(load(tmp_path / "again"), model)

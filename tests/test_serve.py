@@ -168,6 +168,7 @@ def test_a_tool_call_and_its_result(client, stream):
     messages = [{"role": "user", "content": "How is the weather in Paris?"}]
     options = {"model": "", "messages": messages, "tools": [WEATHER], "max_tokens": 60}
     if stream:
+        options["parallel_tool_calls"] = False
         with client.chat.completions.stream(**options, tool_choice="required") as events:
             [choice] = events.current_completion_snapshot.choices if list(events) else []
     else:

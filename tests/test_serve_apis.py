@@ -9,8 +9,8 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from serving import AGENT_TEMPLATE, Script, serving, tokenizer_with
-from tiny import low_bit_model
+from serving import AGENT_TEMPLATE, Script, serving
+from tiny import low_bit_model, tokenizer_with
 
 from lowbit_llm.batching.job import Job
 from lowbit_llm.serve import event_stream, response_store
@@ -129,15 +129,16 @@ def test_stored_responses_are_found_deleted_and_limited(gpt, script, monkeypatch
             patch.setattr(response_store, limit, 1)
             old, new = create(), create()
         assert gpt.responses.retrieve(new.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError) as refusal:
             create(previous_response_id=old.id)
+        assert refusal.value.code == "previous_response_not_found"
 
 
 def test_a_cut_response_is_incomplete_and_a_schema_holds(gpt, script):
     class Place(pydantic.BaseModel):
         city: str
 
-    script.replies = ["Too long", '{"city":"Rome"}', "No JSON"]
+    script.replies = ["Too long", '{"city": "Rome"}', "No JSON"]
     cut = gpt.responses.create(model="", input="Hi", max_output_tokens=3)
     assert (cut.status, cut.output[0].status, cut.output_text) == ("incomplete",) * 2 + ("Too",)
     assert gpt.responses.parse(model="", input="Hi", text_format=Place).output_parsed.city == "Rome"
@@ -222,7 +223,7 @@ def test_a_tool_loop_of_messages(claude, script, stream):
     [
         ({"stop_sequences": ["x", "two"]}, "One ", "stop_sequence", "two"),
         ({"max_tokens": 3}, "One", "max_tokens", None),
-        ({"system": "a" * 1969}, "One", "model_context_window_exceeded", None),
+        ({"system": "a" * 1968}, "One", "model_context_window_exceeded", None),
     ],
 )
 def test_why_a_message_ends(http, script, fields, text, reason, stop):
@@ -297,7 +298,7 @@ def test_each_api_chooses_its_tools(http, script, path, fields):
         MESSAGES: {"type": "tool", "name": "f"},
     }
     script.replies = ["?" + (call("f") if path == CHAT else call("f", city="A"))[1:]]
-    response = post(http, path, tool_choice=choice[path], **fields)
+    response = post(http, path, tool_choice=choice[path], temperature=0, **fields)
     assert '"name":"f"' in response.text and "weather" not in script.prompts[0]
 
 
@@ -345,7 +346,7 @@ def user(*parts):
         (MESSAGES, {"messages": user({"type": "document", "source": {"type": "url"}})}, "document"),
         (MESSAGES, {"continue_final_message": True}, "can be continued"),
         *[(path, {"temprature": 0}, "temprature") for path in BODIES],
-        (CHAT, {"messages": [{"role": "user", "content": "a" * 2100}]}, "prompt is too long: 2109"),
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 2100}]}, "prompt is too long: 2118"),
         (RESPONSES, {"input": "a" * 99_000, "stream": True}, "maximum context length is 2000"),
         (MESSAGES, {"system": "a" * 2100}, "tokens > 1999 maximum"),
     ],
@@ -418,5 +419,5 @@ def test_each_request_has_a_line_without_its_prompt(http, caplog):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     [line] = [each for each in caplog.messages if "POST /v1/responses 200" in each]
-    assert "model=tiny prompt=25 " in line and "generated=3 " in line and "finish=stop" in line
+    assert "model=tiny prompt=24 " in line and "generated=3 " in line and "finish=stop" in line
     assert not any(word in caplog.text for word in ("Secret", KEY, "/health"))

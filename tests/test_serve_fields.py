@@ -7,8 +7,8 @@ import socket
 
 import pytest
 import torch
-from serving import AGENT_TEMPLATE, serving, tokenizer_with
-from tiny import byte_tokenizer, low_bit_model
+from serving import AGENT_TEMPLATE, serving
+from tiny import byte_tokenizer, low_bit_model, tokenizer_with
 from tiny_vision import parts, picture, vision_model
 
 from lowbit_llm import generate_many

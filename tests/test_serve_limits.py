@@ -110,7 +110,7 @@ def test_a_slow_schema_delays_no_plain_request(http, monkeypatch):
 
 
 MANY = 10_000
-BAD_ITEMS, BAD_KEYS = [1.5] * MANY, {f"k{i}": None for i in range(MANY)}
+BAD_ITEMS, BAD_KEYS = [1.5] * MANY, {f"k{i}": "no" for i in range(MANY)}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from tiny import TEMPLATE, byte_tokenizer, low_bit_model
+from tiny import TEMPLATE, byte_tokenizer, low_bit_model, tokenizer_with
 
 from lowbit_llm.batching.job import Listener
 from lowbit_llm.chat.tools import results_as_text
@@ -107,9 +107,8 @@ def test_a_tokenizers_own_response_template(model):
 
 
 def test_a_template_that_demands_alternation(model):
-    tokenizer = byte_tokenizer.__wrapped__()
     demand = "{% if messages | length > 1 %}{{ raise_exception('Alternate!') }}{% endif %}"
-    tokenizer.chat_template = demand + TEMPLATE
+    tokenizer = tokenizer_with(demand + TEMPLATE)
     messages = [{"role": role, "content": role} for role in ("system", "user", "user")]
     prompt = planned(model, tokenizer, messages=messages).job.tokens
     assert tokenizer.decode(prompt) == "<s>u:system\n\nuser\n\nuser</s><s>a:"

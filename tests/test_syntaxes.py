@@ -13,12 +13,11 @@ from syntax_templates import (
     dialect_for,
     prompt_of,
     reply_to,
-    tokenizer_with,
     tool,
     without_ids,
     written,
 )
-from tiny import TEMPLATE
+from tiny import TEMPLATE, tokenizer_with
 
 from lowbit_llm.chat.dialect import Dialect
 from lowbit_llm.syntax.reader import add_deltas

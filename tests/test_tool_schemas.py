@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import pytest
 from pydantic import AnyUrl, BaseModel, Field, create_model
-from syntax_templates import dialect_for, prompt_of, reply_to, tokenizer_with, tool, written
+from syntax_templates import dialect_for, prompt_of, reply_to, tool, written
+from tiny import tokenizer_with
 
 from lowbit_llm.chat.dialect import Dialect
 

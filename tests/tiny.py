@@ -137,6 +137,14 @@ def byte_tokenizer():
     )
 
 
+def tokenizer_with(template, special="", added=""):
+    """A new one, since all tests share `byte_tokenizer()`."""
+    tokenizer = byte_tokenizer.__wrapped__()
+    tokenizer.add_tokens(special.split(), special_tokens=True), tokenizer.add_tokens(added.split())
+    tokenizer.chat_template = template
+    return tokenizer
+
+
 def random_ids(*shape, seed=0):
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(seed))
 

@@ -28,7 +28,7 @@ async def block_changes(exchange: Exchange) -> AsyncIterator[tuple[Stage, Block]
     """Of an exchange's only reply. One that has nothing has an empty block of text."""
     block, steps = None, list[Step]()
     async for update in exchange.updates():
-        steps += update.steps
+        steps += [] if update.is_reasoning else update.steps
         for kind, value in (item for delta in update.deltas for item in delta.items()):
             call = value[0] if kind == "tool_calls" else {}
             if block is None or block.kind != kind or call:

@@ -37,6 +37,7 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     tokens: int = 0  # of the reply so far
+    is_reasoning: bool = False  # its token is a part of the reasoning, or of what closes that
     progress: dict[str, Any] | None = None
     finish_reason: str | None = None
 
@@ -136,6 +137,7 @@ class Exchange(Listener):
                     raise ApiError(400, str(error), error.param)
                 logger.error("A reply failed.", exc_info=error)
                 raise ApiError(500, f"The reply failed. {type(error).__name__}: {error!s:.500}")
+            update.is_reasoning = choice.reader.reasoning is not None
             update.deltas = choice.reader.read(text, is_last) if text or is_last else []
             if any("reasoning_content" in delta for delta in update.deltas):
                 self.reasoning_tokens[update.index] = update.tokens

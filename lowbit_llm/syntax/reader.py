@@ -88,6 +88,11 @@ class Reader:
     has_stopped = False
     stop_string: str | None = None
 
+    @property
+    def reasoning(self) -> Reasoning | None:
+        """The kind that is open."""
+        return None
+
     def read(self, text: str, is_last: bool) -> list[Delta]:
         return [{"content": text}] if text else []
 

@@ -280,7 +280,10 @@ def _write_kv(op: ops.WriteKV, frame: TritonFrame, rows: Rows) -> None:
 @launch_op.register
 def _attend(op: ops.Attend, frame: TritonFrame, rows: Rows) -> None:
     attention, tokens, cache = op.attention, frame.tokens[rows], _cache_of(op.attention)
-    group, widest = attention.heads // attention.kv_heads, max(cache.key_width, cache.value_width, 128)
+    group, widest = (
+        attention.heads // attention.kv_heads,
+        max(cache.key_width, cache.value_width, 128),
+    )
     side = 8192 // widest  # of a tile of scores, such that queries and keys fit in shared memory
     heads, outputs = min(next_power_of_2(group), side), next_power_of_2(op.destination.size)
     # Tokens that have chosen their own keys cannot share a tile.

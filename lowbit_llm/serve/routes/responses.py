@@ -207,9 +207,10 @@ async def _conversation(
         )
         if kind == "item_reference":
             id = str(item.get("id"))
-            if (owner := f"resp_{id.partition('_')[2][:_KEY_LENGTH]}") not in outputs:
+            owner = f"resp_{id.partition('_')[2][:_KEY_LENGTH]}"
+            if owner not in outputs and service.responses.find(owner):
                 await load(owner, "input")
-            if not (found := [each for each in outputs[owner] if each["id"] == id]):
+            if not (found := [each for each in outputs.get(owner, ()) if each["id"] == id]):
                 raise ApiError(400, f"The item {id!r:.130} was not found. Send it whole.", "input")
             item, kind, size = found[0], found[0]["type"], size + len(to_json(found))
         if size > limit:
