@@ -29,6 +29,7 @@ def triton_device(patch, checks=False):
         patch.setattr(triton_backend, "_ITEMS", 128)
         patch.setattr(launches, "LANES", 2)
         _patch_language_once(patch, interpreter)
+        _sum_dots_in_double(patch, interpreter)
         patch.setattr(probe, "_probe", lambda *_: None)
         if not checks:
             patch.setattr(self_check, "_find_problem", lambda *_: None)
@@ -50,6 +51,16 @@ def _patch_language_once(patch, interpreter):
     patch.setattr(
         interpreter.GridExecutor, "__call__", lambda *a, **k: done.clear() or run(*a, **k)
     )
+
+
+def _sum_dots_in_double(patch, interpreter):
+    """Tensor cores treat all rows alike. numpy's BLAS rounds a row by its place in the tile."""
+
+    def dot(builder, left, right, start, *_):
+        sums = np.matmul(left.data, right.data, dtype=np.float64).astype(start.data.dtype)
+        return interpreter.TensorHandle(sums + start.data, start.dtype.scalar)
+
+    patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 class _OnlyAllocations(TorchDispatchMode):

@@ -9,6 +9,7 @@ import nbclient
 import nbformat
 import pytest
 import torch
+from PIL import Image
 from test_serve import serving
 
 ROOT = Path(__file__).parents[1]
@@ -44,12 +45,20 @@ def test_readme(tmp_path, monkeypatch, capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-# These need a large model. test_placement.py and benchmarks/clients.py make the same calls.
 PAGES = {page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")}
+# These need a large model. test_placement.py and benchmarks/clients.py make the same calls.
 PAGES -= {"agents.md", "gpu-memory.md"}
 
 
-@pytest.mark.parametrize("page", sorted(PAGES))
+@pytest.mark.slow(60)
+def test_the_page_on_images(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (64, 64), "red").save("photo.jpg")
+    run_samples(ROOT / "docs/images.md")
+    assert "red" in capsys.readouterr().out.lower()
+
+
+@pytest.mark.parametrize("page", sorted(PAGES - {"images.md"}))
 def test_docs(beside_a_save, capsys, page):
     if page == "gpus.md" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

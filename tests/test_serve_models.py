@@ -22,7 +22,8 @@ PROMPT = list(range(40, 70))
 
 def alone(model):
     output = model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)
-    return byte_tokenizer().decode(output[0, len(PROMPT) :], skip_special_tokens=True)
+    text = byte_tokenizer().decode(output[0, len(PROMPT) :], skip_special_tokens=True)
+    return text.rstrip("\ufffd")  # a reply never ends in half a character
 
 
 def save_adapter(base, folder, **options):

@@ -112,3 +112,9 @@ def test_tools_on_which_the_template_fails_are_described_by_us():
     ):
         prompt = dialect.tokenizer.decode(prompt_of(dialect, tools=[function])[1])
         assert '"name": "f"' in prompt and ("<arg_key>argument name" in prompt) == is_ours
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_call_has_unlisted_arguments_only_if_the_schema_asks_for_them(is_open):
+    offered = tool("f", {"x": {}, "z": {}}, **{"additionalProperties": True} if is_open else {})
+    assert ("y" in forced("JSON in tags", offered, {"x": 1, "y": 2})) == is_open

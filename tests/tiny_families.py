@@ -142,7 +142,7 @@ FAMILIES = {
     },
     "gemma4_unified_text": _GEMMA4
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512},
-    "gpt_oss": ALTERNATING | _FOUR_EXPERTS,
+    "gpt_oss": ALTERNATING | _FOUR_EXPERTS | {"num_local_experts": 5},
     "lfm2": _LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": _LFM
     | {

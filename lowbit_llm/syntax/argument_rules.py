@@ -208,7 +208,8 @@ class ArgumentRules:
     ) -> str:
         """Each property once at most. Others may follow the required ones."""
         rules, named = self._rules, schema.get("properties", {})
-        is_open = not (self._schemas.is_strict and "properties" in schema)
+        # Small models make up arguments wherever they may, and most tools fail on those.
+        is_open = not (named or (self._schemas.is_strict and "properties" in schema))
         others, required = schema.get("additionalProperties", is_open), schema.get("required", [])
         named = {key: named.get(key, others or True) for key in required} | named
         keys = {key: self._constant(key) if has_quotes else json.dumps(key) for key in named}
