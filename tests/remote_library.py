@@ -1,8 +1,8 @@
 """A pytest plugin that sends every native call to a build for another platform.
 
 REMOTE_LIBRARY holds the command, as JSON, that starts native/serve_calls.cpp under an emulator.
-Pointers are found as a conservative garbage collector finds them: any word of a ctypes object that
-points into a live tensor or ctypes object is one.
+Pointers are found as a conservative garbage collector finds them: any word of a ctypes object or of
+an int64 tensor that points into a live tensor or ctypes object is one.
 """
 
 import bisect
@@ -29,7 +29,7 @@ def live_regions():
         kind = type(each)
         if kind in (torch.Tensor, torch.nn.Parameter) and each.is_cpu:
             storage = each.untyped_storage()
-            region = storage.data_ptr(), storage.nbytes(), False, each
+            region = storage.data_ptr(), storage.nbytes(), each.dtype == torch.int64, each
         elif issubclass(kind, _CTYPES) and each._b_needsfree_:
             region = ctypes.addressof(each), ctypes.sizeof(each), True, each
         else:
@@ -79,9 +79,10 @@ class RemoteLibrary:
         self._process.stdin.write(b"".join([*message, words(len(pointers) // 4, *pointers)]))
         self._process.stdin.flush()
         [status] = struct.unpack("<q", self._process.stdout.read(8))
-        for (address, size, has_pointers), before in zip(sent, contents, strict=True):
+        with_pointers = set(pointers[::4])
+        for index, ((address, size, _), before) in enumerate(zip(sent, contents, strict=True)):
             after = self._process.stdout.read(size)
-            if not has_pointers and after != before:
+            if index not in with_pointers and after != before:
                 ctypes.memmove(address, after, size)
         return status
 

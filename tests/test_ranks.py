@@ -529,7 +529,8 @@ def test_the_server_starts_its_ranks_and_ends_when_one_is_lost(saved, tokenizer)
     command = [sys.executable, "-m", "lowbit_llm", "serve", *models, "--ranks=2", "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(line for line in server.stderr if "Serving at" in line).split()[-1]
+            line = next(line for line in server.stderr if "Serving at" in line)
+            url = line.split()[-1].rstrip("]")
             opener, texts = urllib.request.build_opener(urllib.request.ProxyHandler({})), set()
             for name in ("split", "whole", "split"):
                 body = {"model": name, "prompt": "Hello", "max_tokens": 9, "temperature": 0}

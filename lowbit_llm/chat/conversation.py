@@ -187,7 +187,9 @@ class Chat:
         on_delta, seed = options.pop("on_delta", None), options.pop("seed", None)
         if not isinstance(seed, Integral | None):
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}.")
-        asked = ({"separate_reasoning": True} if on_delta else {}) | take_plan_options(options)
+        asked = take_plan_options(options)
+        if on_delta:
+            asked.setdefault("separate_reasoning", True)
         plan = ReplyPlan(self._model, self._dialect, split_options(options)[1], **asked)
         self._dialect.read_images(messages)
         if self._when_full == "drop":

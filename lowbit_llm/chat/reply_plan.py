@@ -174,9 +174,10 @@ class ReplyPlan(TextPlan):
             return messages, self._variables
         if self.is_read:
             messages = self._dialect.with_spelled_tokens(messages, self._format.markers)
-        messages, described = in_template_form(messages, self._template, bool(self._tools)), {}
-        if self._tools:
-            messages, described = with_tools(messages, self._tools, self._template)
+        messages = in_template_form(messages, self._template, bool(self._tools))
+        if not self._tools:
+            return messages, self._variables
+        messages, described = with_tools(messages, self._tools, self._template)
         return messages, self._variables | described
 
     def _message_reader(self, prompt: list[int]) -> MessageReader:

@@ -164,7 +164,7 @@ def _described(arguments: argparse.Namespace) -> list[Source]:
     for source, own in zip(found, owns, strict=True):
         own.ranks = 1
         if source is not drafted:
-            own.draft, own.mtp = None, False
+            own.draft, own.mtp = None, False if own.mtp is False else None
     return found
 
 

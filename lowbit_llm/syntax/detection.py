@@ -95,7 +95,7 @@ def syntax_of_response_template(template: dict[str, Any] | None) -> Syntax | Non
 def with_reasoning(syntax: Syntax, evidence: str, template: dict[str, Any] | None) -> Syntax:
     """Any syntax of calls may go with any of reasoning. `template` is a response template."""
     found = [each for each in REASONING if each is THINK or each.closing in evidence]
-    ignored = []
+    ignored: list[str] = []
     for name, field in (template or {}).get("fields", {}).items():
         try:
             pair = _delimiter(field, "open").strip("~\n"), _delimiter(field, "close").strip("~\n")

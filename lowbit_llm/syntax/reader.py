@@ -148,7 +148,7 @@ class MessageReader(Reader):
         """Up to the next marker. Returns whether there was a whole one."""
         if self._skips_space:
             self.held = self.held.lstrip()
-        found = [
+        found: list[tuple[int, bool, int, Any, Any]] = [
             (match.start(), not match.partial, index, match, following)
             for index, (marker, following) in enumerate(
                 self._format.exits(self._state, bool(self._tools))

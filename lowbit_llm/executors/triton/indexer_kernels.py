@@ -44,8 +44,8 @@ def score_runs(
         weight *= tl.load(head_at(head_weights, row, 0) + head, head < heads, 0)
     pages = (runs * run + PAGE_TOKENS - 1) // PAGE_TOKENS
     for page in range(tl.program_id(1), pages, tl.num_programs(1)):
-        at = _keys_in(table, page, layer, queries.size, SLOTS) + column[:, None] * SLOTS
-        products = tl.dot(query, tl.load(at + slot[None, :], exists[:, None], 0))
+        keys = _keys_in(table, page, layer, queries.size, SLOTS) + column[:, None] * SLOTS
+        products = tl.dot(query, tl.load(keys + slot[None, :], exists[:, None], 0))
         score = tl.sum(tl.where(products < 0, 0.0, products) * weight, 0)
         score = tl.where(score == score, tl.where(score == 0, 0.0, score), -float("inf"))
         bits, number = score.to(tl.int32, bitcast=True), page * PAGE_TOKENS // run + slot

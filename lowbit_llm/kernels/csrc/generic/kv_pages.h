@@ -34,7 +34,9 @@ class HeadPages {
   float scale(Field field, int64_t position) const {
     const int64_t page = position / kPageTokens;
     if (!kScaled) return 1;
-    return (field == Field::kKeys ? key_scales(page) : value_scales(page))[position % kPageTokens];
+    // Named, because with UBSan GCC computes the index of (a ? b : c)[i % n] in one branch only.
+    const float* scales = field == Field::kKeys ? key_scales(page) : value_scales(page);
+    return scales[position % kPageTokens];
   }
 
  private:
