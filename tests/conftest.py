@@ -38,9 +38,10 @@ def pytest_addoption(parser):
     add("--deadline", type=int, help="a Unix time; slow tests that could pass it are skipped")
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest go first, so that parallel workers end together."""
-    items.sort(key=lambda item: -sum(mark.args[0] for mark in item.iter_markers("slow")))
+def pytest_collection_modifyitems(config, items):
+    """The slowest go first, so that workers end together. Before a deadline, the quickest do."""
+    sign = 1 if config.getoption("--deadline") else -1
+    items.sort(key=lambda item: sign * sum(mark.args[0] for mark in item.iter_markers("slow")))
 
 
 def pytest_collection_finish():

@@ -68,6 +68,7 @@ def test_seeded_replies_equal_those_of_generate(family, tokenizer, shared_passes
     assert max(shared_passes) > 8
 
 
+@pytest.mark.slow(25)
 def test_real_chats_equal_stream_chat(smol, smol_tokenizer):
     questions = ["你好", "Name three colours.", "Count to twenty.", "Count to twenty, please."]
     chats = [[{"role": "user", "content": question}] for question in questions]

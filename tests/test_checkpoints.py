@@ -76,6 +76,7 @@ def test_loading_maps_the_file(folder):
     assert is_file_backed(model.lm_head.parsed().data)
 
 
+@pytest.mark.slow(25)
 def test_a_new_process_on_another_instruction_set_gives_the_same_bits(folder, tmp_path):
     program = (
         "import sys, torch, lowbit_llm;"

@@ -45,6 +45,7 @@ def pipe(model, smol_tokenizer):
     return transformers.pipeline("text-generation", model, **options)
 
 
+@pytest.mark.slow(15)
 def test_pipeline_chats_and_batches(pipe, expected):
     assert all(layer.fused for layer in lowbit_llm.explain(pipe.model).layers)
     other = [{"role": "user", "content": "Hi"}]
@@ -73,6 +74,7 @@ def test_langchain(pipe, smol_folder, expected):
     assert chat.invoke(QUESTION).content.endswith(expected)
 
 
+@pytest.mark.slow(10)
 def test_llamaindex(model, smol_tokenizer, expected):
     from llama_index.core.llms import ChatMessage
     from llama_index.llms.huggingface import HuggingFaceLLM
@@ -82,6 +84,7 @@ def test_llamaindex(model, smol_tokenizer, expected):
     assert list(llm.stream_complete("1, 2, 3,"))[-1].text.startswith(" 4, 5")
 
 
+@pytest.mark.slow(10)
 def test_sentence_transformers(tmp_path):
     from sentence_transformers import SentenceTransformer
 
@@ -95,6 +98,7 @@ def test_sentence_transformers(tmp_path):
     assert SentenceTransformer(str(tmp_path)).encode(texts, convert_to_tensor=True).equal(vectors)
 
 
+@pytest.mark.slow(15)
 def test_classification_pipeline(tmp_path):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = lowbit_llm.AutoModelForSequenceClassification.from_pretrained(name, load_in_4bit=True)
@@ -127,6 +131,7 @@ def test_a_bitsandbytes_config(tmp_path, tokenizer, options, format):
 
 
 @pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.slow(15)
 def test_torch_compile_and_the_profiler(optimize):
     model, ids = low_bit_model(options={"optimize_llm": optimize}), random_ids(1, 7)
     with torch.profiler.profile() as profile:

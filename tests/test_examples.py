@@ -39,6 +39,7 @@ def run_samples(page, change=lambda code: code):
     run_code(change("\n".join(samples)))
 
 
+@pytest.mark.slow(45)
 def test_readme(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_samples(ROOT / "README.md")
@@ -58,7 +59,10 @@ def test_the_page_on_images(tmp_path, monkeypatch, capsys):
     assert "red" in capsys.readouterr().out.lower()
 
 
-@pytest.mark.parametrize("page", sorted(PAGES - {"images.md"}))
+@pytest.mark.parametrize(
+    "page",
+    [*sorted(PAGES - {"images.md", "rag.md"}), pytest.param("rag.md", marks=pytest.mark.slow(40))],
+)
 def test_docs(beside_a_save, capsys, page):
     if page == "gpus.md" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -34,6 +34,7 @@ def check_within_noise(model, run=lambda model: model(IDS).logits):
 
 
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.slow(4)
 def test_each_mixture_matches_stock_and_survives_a_save(tmp_path, tokenizer, family, monkeypatch):
     original = float_model(family, **MIXTURES[family])
     original.to(torch.bfloat16).save_pretrained(tmp_path / "float")

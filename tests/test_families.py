@@ -102,10 +102,12 @@ def trio(request):
 @pytest.mark.parametrize(
     "sizes", [[63], [43, 20], [30] + [1] * 20], ids=["prefill", "on a cache", "decode"]
 )
+@pytest.mark.slow(1)
 def test_feeding(trio, sizes):
     trio.check(random_ids(1, sum(sizes)), sizes)
 
 
+@pytest.mark.slow(6)
 def test_lengths_around_every_tile_edge(trio):
     # Tokens per tile, query rows per block, keys per page, and tokens per chunk and segment.
     for edge in (6, 24, 48, 64, 256):
@@ -119,6 +121,7 @@ def test_padding(trio):
     trio.check(random_ids(3, 50), [10, 38, 1, 1], mask)
 
 
+@pytest.mark.slow(2)
 def test_beams_are_scored_as_the_stock_model_scores_them(trio):
     options = {"max_new_tokens": 8, "num_beams": 3, "num_return_sequences": 3, "eos_token_id": None}
     ids = random_ids(1, 60)

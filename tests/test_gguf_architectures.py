@@ -51,6 +51,7 @@ def typical_error(logits, expected):
 
 @pytest.mark.parametrize("name", SAMPLES)
 @torch.no_grad()
+@pytest.mark.slow(1)
 def test_a_converted_file_loads_packed_and_computes_the_same(tmp_path, name):
     path, sample = unpacked(name, tmp_path), SAMPLES[name]
     model, tokenizer = lowbit_llm.AutoModelForCausalLM.from_gguf(path)

@@ -49,6 +49,7 @@ def test_outliers_in_int8_keys_warn(model_type, parameter):
 
 
 @pytest.mark.parametrize("kv_cache", ["float16", "int8"])
+@pytest.mark.slow(15)
 def test_a_real_model_gives_no_warning(smol_folder, smol_tokenizer, kv_cache):
     model = lowbit_llm.AutoModelForCausalLM.load_low_bit(smol_folder, kv_cache=kv_cache)
     with warnings.catch_warnings():

@@ -82,6 +82,7 @@ def test_whisper(tmp_path):
         assert "how are you today" in heard["text"].lower()
 
 
+@pytest.mark.slow(10)
 def test_minilm(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     models = convert_and_reload(lowbit_llm.AutoModel, name, tmp_path)

@@ -66,6 +66,7 @@ def test_real_model(smol, threads):
     check_feed(smol, 270, 5, 3, [1, 2, 70, 200, 5], threads)
 
 
+@pytest.mark.slow(15)
 def test_real_model_on_each_instruction_set(isa, smol):
     check_feed(smol, 14, 2, 1, [3, 9, 5], 5)
 

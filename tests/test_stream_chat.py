@@ -24,6 +24,7 @@ def ask(model, question, history=None, cache=None, **options):
 
 
 @pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.slow(30)
 def test_ten_turns_on_a_real_model(smol, smol_tokenizer, do_sample):
     options = {"max_new_tokens": 12, "do_sample": do_sample}
     shown, caches = converse(smol, smol_tokenizer, QUESTIONS, True, **options)
@@ -35,6 +36,7 @@ def test_ten_turns_on_a_real_model(smol, smol_tokenizer, do_sample):
     assert not any(text.endswith("\ufffd") for turn in shown for text in turn)
 
 
+@pytest.mark.slow(20)
 def test_unfused_turns_part_only_at_a_near_tie(smol, smol_tokenizer):
     model, tokenizer = smol, smol_tokenizer
     lowbit_llm.optimize_model(model, None, optimize_llm=False)

@@ -160,6 +160,7 @@ def generated(model, ids, **options):
     return torch.cat(output.logits).cpu(), output
 
 
+@pytest.mark.slow(40)
 def test_graphs_chunks_and_drafts_change_no_bit(monkeypatch, cheap_drafts):
     model, ids = low_bit_model("qwen3_5_moe_text", **HYBRID), random_ids(1, 3)
     expected, plain = generated(model, ids)

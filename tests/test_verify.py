@@ -33,6 +33,7 @@ def failures(model, **options):
 
 
 @pytest.mark.parametrize("family", KINDS)
+@pytest.mark.slow(5)
 def test_healthy_models_pass_at_every_seed(family, pytestconfig):
     for seed in range(2 if pytestconfig.getoption("--brief") else 20):
         options = {"kv_cache": "int8"} if seed % 2 else {}
@@ -123,6 +124,7 @@ def test_a_dropped_cache_token(monkeypatch):
     assert "optimize_model on, cache off" not in failed
 
 
+@pytest.mark.slow(10)
 def test_the_command_measures_writes_and_fails(tmp_path, tokenizer, capsys, monkeypatch):
     original = float_model()
     original.save_pretrained(tmp_path / "<float>")
