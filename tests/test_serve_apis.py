@@ -218,6 +218,17 @@ def test_a_tool_loop_of_messages(claude, script, stream):
     assert usage.cache_read_input_tokens > usage.input_tokens and usage.output_tokens == 3
 
 
+def test_anthropics_tool_runner_goes_on_without_its_thread(claude, script):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return "Sun"
+
+    script.replies = [CALLING, "Fine."]
+    fields = {"model": "any", "max_tokens": 300, "messages": HI, "tools": [weather], "stream": True}
+    assert claude.beta.messages.tool_runner(**fields).until_done().content[0].text == "Fine."
+    assert script.prompts[1].endswith(AFTER_CALLS)
+
+
 @pytest.mark.parametrize(
     ("fields", "text", "reason", "stop"),
     [

@@ -36,7 +36,8 @@ _SIGNATURE = "dW5zaWduZWQ="
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": code}} if (code := error.body["error"]["code"]) else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error)} | details}
 
 
 def _content(block: Block) -> Json:

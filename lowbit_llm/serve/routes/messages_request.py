@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..fields import ApiError, Echoed, Fields, Json, List, validate
 from ..protocol import (
@@ -245,6 +245,14 @@ class MessagesRequest(ChatFields):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None
     context_management: _ContextManagement = _ContextManagement()
+    thread: Json | None = None
+
+    @field_validator("thread")
+    @classmethod
+    def _refuse_thread(cls, given: Json) -> Json:
+        """By this code, the tool runner of Anthropic's SDK knows to go on without a thread."""
+        problem = "This server holds no threads. Leave out thread, and send all messages."
+        raise ApiError(400, problem, "thread", "thread_unsupported_request")
 
     def _messages(self) -> list[Json]:
         texts = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
