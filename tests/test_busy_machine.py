@@ -63,7 +63,7 @@ def machine(monkeypatch):
     ],
 )
 def test_threads_leave_busy_cores_alone(machine, cores, load, expected):
-    assert machine(cores).threads_after(1, **load) == expected
+    assert machine(cores).threads_after(0.25, **load) == expected
 
 
 def test_the_cores_are_taken_back(machine):
@@ -73,7 +73,14 @@ def test_the_cores_are_taken_back(machine):
     assert laptop.threads_after(0.25, own=1) == 4
 
 
+def test_what_ran_during_a_pause_does_not_count(machine):
+    laptop = machine(4)
+    assert laptop.threads_after(10, user=4) == 4
+    assert laptop.threads_after(10, own=1, user=2) == 2
+    assert laptop.threads_after(10) == 2
+
+
 def test_a_chosen_count_stays(machine):
     laptop = machine(4)
     torch.set_num_threads(3)
-    assert laptop.threads_after(1, user=4) == 3
+    assert laptop.threads_after(0.25, user=4) == 3

@@ -14,6 +14,7 @@ _SPAN_SECONDS = 0.2
 class _Reading(NamedTuple):
     at: float
     cpus: frozenset[int]
+    own_seconds: float
     others_seconds: float  # that other processes have spent on `cpus`, from an arbitrary start
 
 
@@ -22,7 +23,14 @@ def _read() -> _Reading:
     times = psutil.cpu_times(percpu=True)
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     busy = sum(times[cpu].user + times[cpu].system for cpu in cpus if cpu < len(times))
-    return _Reading(time.monotonic(), frozenset(cpus), busy - time.process_time())
+    own = time.process_time()
+    return _Reading(time.monotonic(), frozenset(cpus), own, busy - own)
+
+
+def _was_a_pause(before: _Reading, now: _Reading) -> bool:
+    """What ran while this process waited, such as a compiler for an agent, has often ended."""
+    seconds = now.at - before.at
+    return seconds > 2 * _SPAN_SECONDS and now.own_seconds - before.own_seconds < seconds / 2
 
 
 _last: _Reading | None = None
@@ -34,7 +42,7 @@ def free_cpus() -> float:
     global _last, _free
     if (before := _last) is None or time.monotonic() - before.at >= _SPAN_SECONDS:
         _last = now = _read()
-        if before is not None and before.cpus == now.cpus:
+        if before is not None and before.cpus == now.cpus and not _was_a_pause(before, now):
             taken = (now.others_seconds - before.others_seconds) / (now.at - before.at)
             _free = len(now.cpus) - taken
     return _free
