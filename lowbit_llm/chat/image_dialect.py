@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoints.wrappers import wrapped_model
 from ..generation.images import NO_IMAGES, EncodedImage, PromptImages, feature_rows
 from ..generation.runtime import LanguageModel
 from ..models.vision_wrappers import sees_images
+from ..nn.wrappers import wrapped_model
 from ..replies.fingerprint import Fingerprint, digest
 from .dialect import SEAM, Dialect, dialect_of, with_seams
 from .history import Message, image_parts, require_known_parts

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from ..kernels.memory import cache_in_huge_pages, is_paged
 from ..nn.extend import drop_transients
 from ..nn.mapped_table import mapped_tables
+from ..nn.wrappers import has_adapters, unwrapped
 from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
@@ -23,7 +24,6 @@ from .origin import Origin
 from .spill import evicting_once_saved, spilled_parameters
 from .structure import require_described_by_config
 from .tables import TABLE_FILE_MARK, write_tables
-from .wrappers import has_adapters, unwrapped
 
 _SHARD_SIZE, _LEAST_SHARD_BYTES = "5GB", 256 << 20
 _LOCKS_MAPPED_FILES = sys.platform == "win32"

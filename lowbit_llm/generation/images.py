@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..checkpoints.wrappers import wrapped_model
 from ..models.vision_wrappers import vision_wrapper_of
+from ..nn.wrappers import wrapped_model
 from .rope import Positions
 from .runtime import LanguageModel
 

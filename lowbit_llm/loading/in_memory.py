@@ -11,10 +11,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..checkpoints.origin import Origin
-from ..checkpoints.wrappers import unwrapped, wrapped_model
 from ..generation.runtime import runtime_of
 from ..models.patch import unfuse
 from ..nn.packed_module import is_low_bit
+from ..nn.wrappers import unwrapped, wrapped_model
 from ..private_names import forget_weight_conversions
 from ..quantize.config import METHOD, LowBitConfig, Quality
 from ..quantize.conversion import convert_model

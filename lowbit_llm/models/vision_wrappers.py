@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints.wrappers import wrapped_model
+from ..nn.wrappers import wrapped_model
 
 
 @dataclass(frozen=True)
