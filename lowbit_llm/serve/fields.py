@@ -48,7 +48,7 @@ class Fields(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         is_echoed, kept = cls._is_echoed(given), Json()
         for key, value in given.items():
-            name: str = cls.SPELLINGS.get(key, key)
+            name = cls.SPELLINGS.get(key) or key
             if value is None or value in cls.NEUTRAL.get(name, ()):
                 continue
             if name in known:

@@ -156,7 +156,8 @@ class MessageReader(Reader):
             if (match := marker.search(self.held, partial=not is_last))
         ]
         # Of two that start together, the unfinished one may still be the right one.
-        start, is_whole, _, match, following = min(found, default=(len(self.held), False, 0, 0, 0))
+        found = found or [(len(self.held), False, 0, None, None)]
+        start, is_whole, _, match, following = min(found)
         self._show(self.held[:start])
         if not is_whole:
             self.held = self.held[start:]
