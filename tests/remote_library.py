@@ -14,6 +14,7 @@ import struct
 import subprocess
 from functools import partial
 
+import pytest
 import torch
 
 from lowbit_llm.kernels import library
@@ -91,6 +92,7 @@ _remote = RemoteLibrary(json.loads(os.environ["REMOTE_LIBRARY"]))
 library._library = lambda: _remote
 
 
+@pytest.hookimpl(tryfirst=True)  # conftest.py freezes them too, which would hide them from us
 def pytest_collection_finish():
     """Keeps the list of live objects short."""
     _frozen.extend(region[3] for region in live_regions())

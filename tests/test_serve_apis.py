@@ -143,7 +143,9 @@ def test_a_cut_response_is_incomplete_and_a_schema_holds(gpt, script):
     assert (cut.status, cut.output[0].status, cut.output_text) == ("incomplete",) * 2 + ("Too",)
     assert gpt.responses.parse(model="", input="Hi", text_format=Place).output_parsed.city == "Rome"
     text = {"format": {"type": "json_object"}}
-    forced = gpt.responses.create(model="", input="Hi", text=text, max_output_tokens=3)
+    forced = gpt.responses.create(
+        model="", input="Hi", text=text, max_output_tokens=3, temperature=0
+    )
     assert forced.output_text.lstrip().startswith("{")
 
 
