@@ -255,7 +255,6 @@ def test_a_device_checks_its_kernels_and_then_copies_only_tokens_to_the_host(mon
         assert sum(stand_in.calls[name] for name in waits) == 3
 
 
-@pytest.mark.slow(90)
 def test_every_kernel_compiles_for_three_gpus():
     script = os.path.join(os.path.dirname(__file__), "native/compile_triton.py")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
