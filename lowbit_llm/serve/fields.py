@@ -9,6 +9,7 @@ Json = dict[str, Any]
 _Item = TypeVar("_Item")
 # pydantic would describe every bad item, at a thousand times the size of the body.
 List = Annotated[list[_Item], Field(fail_fast=True)]
+BY_TYPE = Field(discriminator="type")
 # A body may be large for its images. Each value, however short, takes about 100 bytes to hold.
 MOST_VALUES = 2**20
 

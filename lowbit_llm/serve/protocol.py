@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from .fields import ApiError, Echoed, Fields, Json, List, parse
+from .fields import BY_TYPE, ApiError, Echoed, Fields, Json, List, parse
 
 __all__ = ["ApiError", "Fields", "parse"]
 
@@ -56,7 +56,7 @@ class ChatMessage(Fields):
     NEUTRAL = {"audio": [], "function_call": [], "images": [[]], "content": [""]}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
+    content: str | List[Annotated[TextPart | ImagePart, BY_TYPE]] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: List[ToolCall] | None = None
@@ -253,9 +253,7 @@ class ChatRequest(GenerationRequest, ChatFields):
     n_probs: TopCount | None = None
     tools: Annotated[List[Tool], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: (
-        Literal["none", "auto", "required"]
-        | Annotated[Tool | ToolSubset, Field(discriminator="type")]
-        | None
+        Literal["none", "auto", "required"] | Annotated[Tool | ToolSubset, BY_TYPE] | None
     ) = None
     parallel_tool_calls: bool | None = None
     # Clients that talk to many servers send several of these at once.

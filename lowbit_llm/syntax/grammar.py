@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from .grammar_trial import require_affordable
-from .rules import SchemaError
+from .rules import SchemaError, problem_of
 
 # Making one takes a second for a large tokenizer.
 _VOCABULARIES: WeakKeyDictionary[Any, dict[Any, LLTokenizer]] = WeakKeyDictionary()
@@ -60,10 +60,6 @@ def byte_vocabulary(
     if key not in known:
         known[key] = _new_vocabulary(tokenizer, size, stop_ids, marker_ids)
     return known[key]
-
-
-def problem_of(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:300]
 
 
 def compile_grammar(vocabulary: LLTokenizer, lark: str, subject: str, param: str) -> LLMatcher:

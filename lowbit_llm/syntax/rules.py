@@ -21,6 +21,11 @@ class SchemaError(ValueError):
         self.param = param
 
 
+def problem_of(matcher: Any) -> str:
+    """Of one of llguidance's matchers that has failed."""
+    return str(matcher.get_error()).partition("\n")[0][:300]
+
+
 def longest_string(value: Any) -> int:
     if isinstance(value, dict):
         value = [*value, *value.values()]

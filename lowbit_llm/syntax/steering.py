@@ -10,7 +10,7 @@ import torch
 from ..replies.text_stream import TextStream
 from .forms import filled, trimmed
 from .reader import MessageReader, ReplyFormat, State
-from .rules import SchemaError
+from .rules import SchemaError, problem_of
 
 
 class Follower:
@@ -57,8 +57,7 @@ class Constraint:
         masks = [numpy.frombuffer(each.compute_logit_bias(), numpy.uint8) for each in self._live]
         if failed := [each for each in self._live if each.is_error()]:
             if self._grammars.is_strict:
-                problem = failed[0].get_error().partition("\n")[0][:300]
-                raise SchemaError(f"The schema is too complex to enforce: {problem}")
+                raise SchemaError(f"The schema is too complex to enforce: {problem_of(failed[0])}")
             self._live = masks = []
         return numpy.any(masks, axis=0)[: scores.shape[1]] if masks else None
 

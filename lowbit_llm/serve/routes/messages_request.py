@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ..fields import ApiError, Echoed, Fields, Json, List, validate
+from ..fields import BY_TYPE, ApiError, Echoed, Fields, Json, List, validate
 from ..protocol import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -22,7 +22,6 @@ from ..protocol import (
 # Claude Code starts its system prompt with a block that differs for each conversation. It is for
 # Anthropic's billing, and would keep all that follows from being found in a cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
-_BY_TYPE = Field(discriminator="type")
 
 
 def _text(text: str) -> Json:
@@ -50,7 +49,7 @@ class _Url(Fields):
 
 class _Image(Fields):
     type: Literal["image"]
-    source: Annotated[_Base64 | _Url, _BY_TYPE]
+    source: Annotated[_Base64 | _Url, BY_TYPE]
 
     def part(self) -> Json:
         source = self.source
@@ -101,7 +100,7 @@ class _ToolResult(Fields):
     NEUTRAL = {"status": ["completed"]}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | List[Annotated[_Text | _Image | _Document | _ToolReference, _BY_TYPE]] = ""
+    content: str | List[Annotated[_Text | _Image | _Document | _ToolReference, BY_TYPE]] = ""
     is_error: bool = False
 
     def message(self) -> Json:
@@ -121,7 +120,7 @@ class _OutputConfig(Fields):
     format: _OutputFormat | None = None
 
 
-_Block = Annotated[_Text | _Image | _Document | _Thinking | _ToolUse | _ToolResult, _BY_TYPE]
+_Block = Annotated[_Text | _Image | _Document | _Thinking | _ToolUse | _ToolResult, BY_TYPE]
 
 
 class _Message(Fields):

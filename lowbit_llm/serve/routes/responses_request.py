@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from ..fields import ApiError, Echoed, Fields, Json, List, validate
+from ..fields import BY_TYPE, ApiError, Echoed, Fields, Json, List, validate
 from ..protocol import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -19,8 +19,6 @@ from ..protocol import (
     joined_replies,
 )
 from .responses_tools import SEARCH, AnyTool, Toolbox, Tools, function_name
-
-_BY_TYPE = Field(discriminator="type")
 
 
 class _Text(Echoed):
@@ -35,7 +33,7 @@ class _Image(Fields):
     image_url: str
 
 
-_Content = str | List[Annotated[_Text | _Image, _BY_TYPE]]
+_Content = str | List[Annotated[_Text | _Image, BY_TYPE]]
 
 
 def _parts(content: str | list[_Text | _Image]) -> str | list[Json]:
@@ -122,7 +120,7 @@ _Item = _Message | _Reasoning | _Call | _Result | _SearchCall | _MoreTools
 
 
 class _Conversation(Fields):
-    input: Annotated[List[Annotated[_Item, _BY_TYPE]], Field(max_length=3 * MOST_MESSAGES)]
+    input: Annotated[List[Annotated[_Item, BY_TYPE]], Field(max_length=3 * MOST_MESSAGES)]
 
     def messages(self) -> Iterator[Json]:
         """The items of one reply become one message."""
@@ -183,7 +181,7 @@ class ResponsesRequest(ChatFields):
     max_output_tokens: Count | None = None
     tools: Tools = []
     tool_choice: (
-        Literal["none", "auto", "required"] | Annotated[_NamedTool | _ToolSubset, _BY_TYPE]
+        Literal["none", "auto", "required"] | Annotated[_NamedTool | _ToolSubset, BY_TYPE]
     ) = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from ..fields import ApiError, Echoed, Fields, Json, List
+from ..fields import BY_TYPE, ApiError, Echoed, Fields, Json, List
 from ..protocol import MOST_TOOLS, Name
 
-_BY_TYPE = Field(discriminator="type")
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 SEARCH = "tool_search"
 
@@ -70,7 +69,7 @@ class _Namespace(Fields):
     type: Literal["namespace"]
     name: Name
     description: str | None = None
-    tools: Annotated[List[Annotated[_Function | _Custom, _BY_TYPE]], Field(max_length=MOST_TOOLS)]
+    tools: Annotated[List[Annotated[_Function | _Custom, BY_TYPE]], Field(max_length=MOST_TOOLS)]
 
 
 class Hosted(Echoed):
@@ -79,7 +78,7 @@ class Hosted(Echoed):
     type: Literal["web_search", "image_generation"]
 
 
-AnyTool = Annotated[_Function | _Custom | _Search | _Namespace | Hosted, _BY_TYPE]
+AnyTool = Annotated[_Function | _Custom | _Search | _Namespace | Hosted, BY_TYPE]
 Tools = Annotated[List[AnyTool], Field(max_length=MOST_TOOLS)]
 
 

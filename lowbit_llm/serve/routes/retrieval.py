@@ -5,7 +5,7 @@ import base64
 import secrets
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from fastapi import APIRouter, Request
@@ -13,7 +13,7 @@ from fastapi.responses import Response
 from pydantic import Field
 from pydantic_core import to_json
 
-from ..protocol import ApiError, Fields
+from ..fields import ApiError, Fields, List
 from ..retriever import Input, Retriever
 from ..service import service_of
 
@@ -21,8 +21,6 @@ router = APIRouter()
 
 MOST_INPUTS, MOST_CHARACTERS, MOST_TOKENS = 2048, 2_000_000, 300_000
 
-_Item = TypeVar("_Item")
-_Inputs = Annotated[list[_Item], Field(fail_fast=True)]
 _InputType = Literal["query", "document", "passage", "search_query", "search_document"]
 _ROLES = {"search_query": "query", "search_document": "document", "passage": "document"}
 
@@ -35,7 +33,7 @@ class _Retrieval(Fields):
 
 
 class EmbeddingRequest(_Retrieval):
-    input: str | _Inputs[str] | _Inputs[int] | _Inputs[_Inputs[int]]
+    input: str | List[str] | List[int] | List[List[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
     input_type: _InputType | None = None
@@ -47,7 +45,7 @@ class Document(Fields):
 
 class RerankRequest(_Retrieval):
     query: str
-    documents: _Inputs[str | Document]
+    documents: List[str | Document]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool | None = None
 
