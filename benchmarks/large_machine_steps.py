@@ -18,6 +18,7 @@ from peers import run_llama, run_llama_batched
 from race import ROWS
 from random_model import SHAPES, model_in_memory
 from safetensors.torch import load_file, save_file
+from transformers import CONFIG_MAPPING
 
 import lowbit_llm
 from lowbit_llm.generation.timing import Clock, streamed_bytes
@@ -85,7 +86,7 @@ def compare_families(device: str) -> Step:
     from tiny import logits_in_chunks, low_bit_model, random_ids, relative_error
     from tiny_families import KINDS
 
-    for family in KINDS:
+    for family in filter(CONFIG_MAPPING.__contains__, KINDS):
         model, ids, sizes = low_bit_model(family), random_ids(1, 40), [35, 4, 1]
         with torch.inference_mode():
             expected = logits_in_chunks(model, ids, sizes)

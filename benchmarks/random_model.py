@@ -66,27 +66,6 @@ SHAPES = {
         mlp_layer_types=["sparse"] * 2,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
     ),
-    # 4 of 40 layers, 64 of 256 experts, and 1/200 of the n-gram table. The indexer and the table's
-    # layer are as in Qwen3.8-Flash-Next.
-    "qwen4-35b-a3b-cut": transformers.Qwen4MoeTextConfig(
-        vocab_size=24832,
-        num_hidden_layers=4,
-        num_experts=64,
-        num_experts_per_tok=8,
-        indexer_head_dim=128,
-        ple_layer_ids=[2],
-        ngram_vocab_size_base=50_000,
-        split_ngram_parts=8,
-        eos_token_id=2,
-        max_position_embeddings=262144,
-        rope_parameters={
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_section": [11, 11, 10],
-            "mrope_interleaved": True,
-        },
-    ),
     # 6 of 35 layers. The last layer and one that it shares from must be global, so a third of them
     # are, for a fifth.
     "gemma-4-e2b-cut": transformers.Gemma4TextConfig(
@@ -144,6 +123,28 @@ SHAPES = {
         max_position_embeddings=262144,
     ),
 }
+if hasattr(transformers, "Qwen4MoeTextConfig"):  # which transformers 5.17 lacks
+    # 4 of 40 layers, 64 of 256 experts, and 1/200 of the n-gram table. The indexer and the table's
+    # layer are as in Qwen3.8-Flash-Next.
+    SHAPES["qwen4-35b-a3b-cut"] = transformers.Qwen4MoeTextConfig(
+        vocab_size=24832,
+        num_hidden_layers=4,
+        num_experts=64,
+        num_experts_per_tok=8,
+        indexer_head_dim=128,
+        ple_layer_ids=[2],
+        ngram_vocab_size_base=50_000,
+        split_ngram_parts=8,
+        eos_token_id=2,
+        max_position_embeddings=262144,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    )
 
 
 def save_tokenizer(name: str, vocab_size: int, folder: Path) -> None:

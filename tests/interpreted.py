@@ -20,13 +20,15 @@ def triton_device(patch, checks=False):
     """
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     from lowbit_llm.devices import triton_backend
+    from lowbit_llm.devices.triton_multiplies import Tile
     from lowbit_llm.executors.triton import launches, self_check
 
     patch.setenv("LOWBIT_BACKEND", "triton")
     patch.setattr(self_check, "_problems", {})
     if not HAS_GPU:
-        patch.setitem(triton_backend.SMALL_TILE, "ROWS", 512)
-        patch.setattr(triton_backend, "_ITEMS", 128)
+        patch.setattr(triton_backend, "tile_for", lambda *_: (Tile(16, 512, 1, 1, True, 0), 4))
+        patch.setattr(triton_backend, "ITEMS", 128)
+        patch.setattr(launches, "ITEMS", 128)
         patch.setattr(launches, "LANES", 2)
         _patch_language_once(patch, interpreter)
         _sum_dots_in_double(patch, interpreter)
@@ -57,6 +59,12 @@ def _sum_dots_in_double(patch, interpreter):
     """Tensor cores treat all rows alike. numpy's BLAS rounds a row by its place in the tile."""
 
     def dot(builder, left, right, start, *_):
+        if left.data.dtype == np.float32:  # off the tensor cores: a chain of fused multiply-adds
+            total = start.data
+            for k in range(left.data.shape[-1]):
+                product = left.data[..., k, None].astype(np.float64) * right.data[..., k, None, :]
+                total = (product + total).astype(np.float32)
+            return interpreter.TensorHandle(total, start.dtype.scalar)
         sums = np.matmul(left.data, right.data, dtype=np.float64).astype(start.data.dtype)
         return interpreter.TensorHandle(sums + start.data, start.dtype.scalar)
 

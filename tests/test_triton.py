@@ -31,10 +31,11 @@ from lowbit_llm.state.program_state import Advance, ProgramState
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from lowbit_llm.devices import triton_backend, triton_kernels  # noqa: E402
+from lowbit_llm.devices import triton_backend, triton_kernels, triton_multiplies  # noqa: E402
 from lowbit_llm.executors.choice import program_of  # noqa: E402
 from lowbit_llm.executors.triton import launches, self_check  # noqa: E402
 
+TILE_FOR = triton_backend.tile_for
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}
 HYBRID = SMALL | {
     "num_key_value_heads": 1,
@@ -91,14 +92,27 @@ def permuted_bytes(low, high, selector):
     return result
 
 
-@without_gpu
-@pytest.mark.parametrize("name", ["int3", "nf4"])
-def test_looking_up_levels_by_permuting_bytes(device, monkeypatch, name):
-    monkeypatch.setattr(triton_kernels, "_permute_bytes", permuted_bytes)
-    monkeypatch.setattr(triton_backend, "compiles_to_ptx", lambda: True)
-    weight, inputs = random_weight(STORED_FORMATS[name], 16, 64), torch.randn(2, 64)
+@triton.jit
+def dot_of_bytes(left, right, total):
+    right += left * 0
+    for index in tl.static_range(4):
+        total += (left << 24 - 8 * index >> 24) * (right << 24 - 8 * index >> 24)
+    return total
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 19, 70])
+@pytest.mark.parametrize("name", ["int4", "int3", "int5", "q2_k", "q4_k", "q6_k", "sym_int8"])
+def test_every_tile_has_the_bits_of_its_twin_on_the_cpu(device, monkeypatch, name, tokens):
+    if not HAS_GPU:
+        monkeypatch.setattr(triton_kernels, "permute_bytes", permuted_bytes)
+        monkeypatch.setattr(triton_multiplies, "permute_bytes", permuted_bytes)
+        monkeypatch.setattr(triton_multiplies, "_dot_of_bytes", dot_of_bytes)
+        monkeypatch.setattr(triton_backend, "ptx_capability", lambda _: 80)
+        monkeypatch.setattr(triton_backend, "tile_for", TILE_FOR)
+    columns = 2200 if HAS_GPU or tokens <= 3 else 130  # more groups than a tile takes at once
+    weight, inputs = random_weight(STORED_FORMATS[name], 16, columns), torch.randn(tokens, columns)
     expected = lowbit_llm.devices.probe.NATIVE.linear(weight, inputs)
-    assert torch.equal(operations.linear(weight, inputs), expected)
+    assert torch.equal(operations.linear(weight.to(device), inputs), expected)
 
 
 @pytest.mark.parametrize("settings", EXPERTS.values(), ids=EXPERTS)
@@ -150,6 +164,9 @@ def test_attention_has_the_same_bits_in_any_chunk_and_batch(device, monkeypatch)
     whole, own = step([state()], [rows]), state()
     assert whole.isfinite().all()
     assert torch.equal(step([own], [rows[:1]]), whole[:1])
+    with monkeypatch.context() as patch:
+        patch.setattr(launches, "MOST_TOKENS_BY_LANE", 0)
+        assert torch.equal(step([state()], [rows]), whole)
     assert torch.equal(
         step([state(), own], [rows[:3], rows[1:]]), torch.cat((whole[:3], whole[1:]))
     )
@@ -261,6 +278,6 @@ def test_every_kernel_compiles_for_three_gpus():
     output = subprocess.check_output([sys.executable, script], env=environment, text=True)
     lines = {tuple(line.split()[:2]): line.split()[2:] for line in output.splitlines()}
     kernels = {kernel for _, kernel in lines}
-    assert len(kernels) == 16 and len(lines) == 3 * len(kernels)
+    assert len(kernels) == 18 and len(lines) == 3 * len(kernels)
     assert all(int(shared) < 99 << 10 for shared, *_ in lines.values())  # sm_89 has no more
     assert all(".s8.s8." in lines[gpu, "multiply"][1] for gpu in ("80", "89", "90"))

@@ -1,31 +1,53 @@
 """Launches the kernels on packed weights. Nothing waits for the device, so a graph can hold it."""
 
+import math
 import struct
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 import triton
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from ..formats import Format, PackedWeight
 from ..formats.table import NARROW_BOUND
 from ..kernels.experts import padded_rows
 from ..kernels.structs import GROUP_SIZE, PANEL_ROWS
 from . import triton_kernels as kernels
+from . import triton_multiplies
 from .backend import Backend, once_per_weight
-from .triton_kernels import Heads
+from .triton_kernels import Heads, Rounded
+from .triton_multiplies import Tile
 
-_FEW_TOKENS, _FEW_SLOTS = 32, 256
-_ITEMS = 16  # groups per program, where each is handled by itself
-# A few tokens wait for memory, so their tiles are many, and fetch far ahead.
-SMALL_TILE = {"TOKENS": 16, "ROWS": 16, "STAGES": 6, "num_warps": 2}
-LARGE_TILE = {"TOKENS": 64, "ROWS": 128, "STAGES": 3, "num_warps": 8}
+_IS_INTERPRETED = not isinstance(kernels.round_inputs, triton.JITFunction)
+_FEW_SLOTS = 256
+ITEMS = 16  # groups per program, where each is handled by itself
+
+
+@cache
+def ptx_capability(device: object) -> int:
+    """Of the current `device`, such as 90 for Hopper. It is 0 for the interpreter and for ROCm."""
+    if _IS_INTERPRETED:
+        return 0
+    target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
+def _capability() -> int:
+    return ptx_capability(_IS_INTERPRETED or triton.runtime.driver.active.get_current_device())
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
-    kernel[grid](*arguments, **options, enable_fp_fusion=False)
+    early = {"launch_pdl": True} if _capability() >= 90 else {}  # see follow_last_kernel
+    kernel[grid](*arguments, **options, **early, enable_fp_fusion=False)
+
+
+@lru_cache(maxsize=None, typed=True)
+def constants(settings: Any) -> Any:
+    """A named tuple for a kernel. Older Triton takes only wrapped fields for constants."""
+    return settings if _IS_INTERPRETED else type(settings)(*map(triton.language.constexpr, settings))
 
 
 def made_current(device: torch.device) -> Any:
@@ -33,33 +55,30 @@ def made_current(device: torch.device) -> Any:
     return getattr(torch.get_device_module(device), "device", nullcontext)(device)
 
 
-def compiles_to_ptx() -> bool:
-    if not isinstance(kernels.multiply, triton.JITFunction):  # the interpreter runs it
-        return False
-    return bool(triton.runtime.driver.active.get_current_target().backend == "cuda")
+@once_per_weight
+def _words(weight: PackedWeight) -> torch.Tensor:
+    return weight.panels.view(torch.int32)
 
 
 @cache
-def _layout_of(format: Format, permutes_bytes: bool) -> kernels.Layout:
-    first, bound = format.levels[0], format.level_bound
-    return kernels.Layout(
+def _layout(format: Format, has_ptx: bool) -> kernels.Layout:
+    first, bound, common = format.levels[0], format.level_bound, math.gcd(format.bits, 8)
+    layout = kernels.Layout(
         *(format.bits, format.parts, int(format.scale_type), int(format.minimum)),
         format.rotated,
         *(format.header_bytes, format.block_bytes, format.factor_bytes),
         format.headroom,
         32767 // bound - 17 if bound <= NARROW_BOUND else 0,
         format.levels != tuple(range(first, first + len(format.levels))),
-        permutes_bytes,
+        *(has_ptx, format.bits // common, 8 // common),
         *struct.unpack("<i", bytes([128 + first] * 4)),
         *struct.unpack("<4i", struct.pack("16b", *(format.levels * 4)[:16])),
     )
+    return constants(layout)  # type: ignore[no-any-return]
 
 
-@once_per_weight
-def _arguments(weight: PackedWeight) -> tuple[torch.Tensor, int, kernels.Layout]:
-    """The panels as words, the words of each, and the format."""
-    panels = weight.panels.view(torch.int32)
-    return panels, panels.shape[1], _layout_of(weight.format, compiles_to_ptx())
+def layout_of(weight: PackedWeight) -> kernels.Layout:
+    return _layout(weight.format, _capability() > 0)
 
 
 def plain(rows: torch.Tensor) -> Heads:
@@ -69,27 +88,37 @@ def plain(rows: torch.Tensor) -> Heads:
     )
 
 
-class Rounded(NamedTuple):
-    integers: torch.Tensor  # [tokens, heads, groups, 64]
-    scales: torch.Tensor  # [tokens, heads, groups]
+def room_for_inputs(weight: PackedWeight, tokens: int, heads: int = 1) -> Rounded:
+    scales = weight.input_scale.new_empty(tokens, heads, weight.groups)
+    integers = scales.new_empty(*scales.shape, GROUP_SIZE, dtype=torch.int8)
+    return Rounded(integers, scales, weight.groups, weight.input_scale, weight.input_order)
 
 
 def round_rows(weight: PackedWeight, inputs: Heads, tokens: int, heads: int = 1) -> Rounded:
-    scales = inputs.start.new_empty(tokens, heads, weight.groups)
-    integers = scales.new_empty(*scales.shape, GROUP_SIZE, dtype=torch.int8)
-    launch(
-        *(kernels.round_inputs, (cdiv(scales.numel(), _ITEMS),)),
-        *(inputs, weight.input_scale, weight.input_order, integers, scales),
-        *(scales.numel(), heads, weight.groups, _arguments(weight)[2], _ITEMS),
-    )
-    return Rounded(integers, scales)
+    rounded = room_for_inputs(weight, tokens, heads)
+    count = rounded.scales.numel()
+    grid = (cdiv(count, ITEMS),)
+    launch(kernels.round_inputs, grid, inputs, count, heads, rounded, layout_of(weight), ITEMS)
+    return rounded
+
+
+def tile_for(tokens: int, rows: int, groups: int) -> tuple[Tile, int]:
+    """The tile, and its warps, for so many tokens of each matrix and so many rows of them all."""
+    ahead = 64 * (_capability() >= 90)
+    if tokens == 1 and _capability():
+        return Tile(1, 16, 32, 1, False, ahead), 4
+    if tokens <= 16 and _capability():
+        return Tile(next_power_of_2(tokens), 16, 16, 1, True, ahead), 8
+    if tokens <= 32:
+        return Tile(16, 16, 1, 6, True, 0), 1
+    return Tile(128, 64, 1, 3, True, 0), 4
 
 
 def multiply(
-    weight: PackedWeight,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[torch.Tensor | None],
     inputs: Rounded,
     output: Heads,
-    bias: torch.Tensor | None = None,
     accumulate: bool = False,
     heads: int = 1,
     head_stride: int = 0,
@@ -97,30 +126,30 @@ def multiply(
 ) -> None:
     """`output` has `heads` for each token, whose matrices start `head_stride` rows apart.
 
-    With `lists`, as the kernel describes them, the matrices are experts. Their `bias` has rows.
+    With `lists`, as the kernel describes them, the matrices are experts. Their bias has rows.
     """
-    (panels, panel_words, layout), (tokens, input_heads, _) = (
-        _arguments(weight),
-        inputs.scales.shape,
-    )
+    tokens, input_heads, groups = inputs.scales.shape
+    sizes = tuple(weight.rows for weight in weights) if len(weights) > 1 else (output.size,)
     matrices = heads if lists is None else len(lists)
-    tile = SMALL_TILE if tokens * heads <= _FEW_TOKENS * matrices else LARGE_TILE
-    grid = cdiv(tokens, tile["TOKENS"]), cdiv(output.size, tile["ROWS"]), matrices
+    tile, warps = tile_for(cdiv(tokens * heads, matrices), sum(sizes) * matrices, groups)
     launch(
-        *(kernels.multiply, grid, panels, *inputs, bias, lists, output),
-        *(tokens, heads, heads // input_heads),
-        *(head_stride // PANEL_ROWS, head_stride if lists is None else output.size),
-        *(weight.groups, panel_words, layout, accumulate),
-        **tile,
+        triton_multiplies.multiply,
+        (cdiv(tokens, tile.tokens), sum(cdiv(size, tile.rows) for size in sizes), matrices),
+        *(tuple(map(_words, weights)), tuple(biases), sizes),
+        *(inputs, output, lists, tokens, heads, heads // input_heads),
+        *(head_stride // PANEL_ROWS, head_stride if lists is None else sizes[0], accumulate),
+        tuple(map(layout_of, weights)),
+        constants(tile),
+        num_warps=warps,
     )
 
 
 def decode_rows(weight: PackedWeight, ids: torch.Tensor, output: Heads) -> None:
-    (panels, panel_words, layout), count = _arguments(weight), len(ids) * weight.groups
+    count = len(ids) * weight.groups
     launch(
-        *(kernels.decode_rows, (cdiv(count, _ITEMS),)),
-        *(panels, ids, weight.input_scale, weight.input_order, output),
-        *(count, weight.rows, weight.groups, panel_words, layout, _ITEMS),
+        *(kernels.decode_rows, (cdiv(count, ITEMS),)),
+        *(_words(weight), ids, weight.input_scale, weight.input_order, output),
+        *(count, weight.rows, weight.groups, layout_of(weight), ITEMS),
     )
 
 
@@ -130,9 +159,8 @@ class Triton(Backend):
     def linear(self, weight: PackedWeight, inputs: torch.Tensor) -> torch.Tensor:
         output = inputs.new_empty(len(inputs), weight.rows)
         with made_current(inputs.device):
-            multiply(
-                weight, round_rows(weight, plain(inputs.contiguous()), len(inputs)), plain(output)
-            )
+            rounded = round_rows(weight, plain(inputs.contiguous()), len(inputs))
+            multiply([weight], [None], rounded, plain(output))
         return output
 
     def chosen_linear(
@@ -145,7 +173,9 @@ class Triton(Backend):
         lists = torch.stack((experts, torch.ones_like(slots), slots), dim=1).int()
         with made_current(inputs.device):
             rounded = round_rows(weight, plain(inputs.contiguous()[None]), 1, count)
-            multiply(weight, rounded, plain(output), None, False, count, padded_rows(rows), lists)
+            multiply(
+                [weight], [None], rounded, plain(output), False, count, padded_rows(rows), lists
+            )
         return output[0]
 
     def rows(self, weight: PackedWeight, ids: torch.Tensor) -> torch.Tensor:

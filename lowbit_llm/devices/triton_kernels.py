@@ -1,7 +1,8 @@
-"""Triton kernels over the packed bytes. A multiply has the CPU's bits, whatever its tiles.
+"""Triton code that reads the packed bytes, and rounds inputs for them as the CPU does.
 
-A "block" here is one row's group of 64 weights. docs/formats.md describes the bytes. Kernels are
-launched without contraction, so only `tl.fma` fuses a product and a sum.
+docs/formats.md describes the bytes. A word holds a quad, four inputs of a row, and a line has a
+word for each of a panel's 16 rows. Kernels are launched without contraction, so only `tl.fma` fuses
+a product and a sum.
 """
 
 from typing import Any, NamedTuple
@@ -37,12 +38,35 @@ class Layout(NamedTuple):
     headroom: float
     room: int  # for the 16-bit sums of narrow formats; 0: no limit
     is_table: bool
-    permutes_bytes: bool  # the device has PTX's `prmt`, which looks up four levels at once
+    has_ptx: bool  # its `prmt` looks up four levels at once
+    step_lines: int  # the fewest lines that hold whole quads
+    step_quads: int
     first_levels: int  # 128 plus the first level, in each byte
     table_0: int  # four levels each
     table_1: int
     table_2: int
     table_3: int
+
+
+class Rounded(NamedTuple):
+    """Inputs in int8, and what a weight wants done to them first."""
+
+    integers: Any  # [tokens, heads, groups, 64]
+    scales: Any  # [tokens, heads, groups]
+    groups: int
+    input_scale: Any
+    order: Any
+
+
+@triton.jit
+def follow_last_kernel():
+    """Every kernel calls it before it touches a buffer, and before it may return.
+
+    From Hopper on, a kernel is started while the last one still runs, which hides its launch.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
@@ -58,16 +82,17 @@ def nearest_int8(values):
 
 @triton.jit
 def _rotate(values, N: tl.constexpr):
-    """[N, 64] times the normalized Hadamard matrix."""
-    values = values * 0.125
-    for _ in tl.static_range(6):
-        low, high = tl.split(tl.reshape(values, (N, 32, 2)))
-        values = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), (N, 64))
-    return values
+    """[N, 64] times the normalized Hadamard matrix. Sums of pairs need no shared memory."""
+    values, signs = values * 0.125, 1.0 - 2.0 * tl.arange(0, 2)[None, :, None]
+    for stage in tl.static_range(6):
+        pairs = tl.reshape(values, (N * 32 >> stage, 2, 1 << stage))
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        values = tl.where(signs > 0, sums, tl.sum(pairs * signs, 1, keep_dims=True))
+    return tl.reshape(values, (N, 64))
 
 
 @triton.jit
-def _permute_bytes(low, high, selector):
+def permute_bytes(low, high, selector):
     """Byte i of the result is the one of these eight that nibble i of `selector` numbers."""
     arguments = [low, high, selector]
     return tl.inline_asm_elementwise(
@@ -76,63 +101,100 @@ def _permute_bytes(low, high, selector):
 
 
 @triton.jit
-def _bytes_of(words, N: tl.constexpr):
-    """int32 [N, 16] as int8 [N, 64]."""
+def look_up_nibbles(word, L: tl.constexpr):
+    """The levels of a word's first four nibbles, and of its last four."""
+    places, halves = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+    found = ()
+    for half in tl.static_range(2):
+        levels = permute_bytes(L.table_0, L.table_1, places >> 16 * half)
+        if L.bits == 4:
+            high = permute_bytes(L.table_2, L.table_3, places >> 16 * half)
+            levels = permute_bytes(levels, high, halves >> 16 * half)
+        found += (levels,)
+    return found
+
+
+@triton.jit
+def _look_up_bytes(codes, L: tl.constexpr):
+    levels = codes * 0
+    for byte in tl.static_range(4):
+        code = codes >> 8 * byte & 15
+        low = tl.where(code < 4, L.table_0, L.table_1)
+        four = tl.where(code < 8, low, tl.where(code < 12, L.table_2, L.table_3))
+        levels |= (four.to(tl.int32) >> code % 4 * 8 & 255) << 8 * byte
+    return levels
+
+
+@triton.jit
+def lines_of_codes(at, L: tl.constexpr):
+    """The words of a step. Of 3 and 6 bits, the top bits of three lines form a fourth."""
+    lines = ()
+    for line in tl.static_range(L.step_lines):
+        lines += (tl.load(at + 16 * line),)
+    if L.bits == 6:
+        a, b, c = lines
+        lines += ((a >> 6 & 0x03030303) | (b >> 4 & 0x0C0C0C0C) | (c >> 2 & 0x30303030),)
+    elif L.bits == 3:
+        a, b, c = lines
+        lines += ((a >> 3 & 0x11111111) | (b >> 2 & 0x22222222) | (c >> 1 & 0x44444444),)
+    return lines
+
+
+@triton.jit
+def quad_of_levels(lines, QUAD: tl.constexpr, L: tl.constexpr):
+    """Four int8 levels in a word."""
+    per_line: tl.constexpr = 4 if L.bits == 2 else 1 if L.bits > 5 else 2
+    word = lines[QUAD // per_line]
+    if L.is_table and L.has_ptx:
+        first, last = look_up_nibbles(word, L)
+        levels = permute_bytes(first, last, 0x6420 + 0x1111 * (QUAD % 2))
+    elif L.bits == 8:
+        levels = word ^ ~0x7F7F7F7F
+    else:
+        mask: tl.constexpr = 0x0F0F0F0F if L.bits == 5 else (2**L.bits - 1) * 0x01010101
+        codes = word >> QUAD % per_line * (8 // per_line) & mask
+        if L.bits == 5:
+            codes |= (lines[4] >> QUAD & 0x01010101) << 4
+        levels = _look_up_bytes(codes, L) if L.is_table else (codes + L.first_levels) ^ ~0x7F7F7F7F
+    return levels
+
+
+@triton.jit
+def _joined(lines, FIRST: tl.constexpr, STRIDE: tl.constexpr, L: tl.constexpr):
+    """Every STRIDE-th quad from the FIRST, along new axes of size two."""
+    if L.step_quads == STRIDE:
+        quads = quad_of_levels(lines, FIRST, L)
+    else:
+        even = _joined(lines, FIRST, 2 * STRIDE, L)
+        quads = tl.join(even, _joined(lines, FIRST + STRIDE, 2 * STRIDE, L))
+    return quads
+
+
+@triton.jit
+def levels_of(block, row, L: tl.constexpr, N: tl.constexpr):
+    """int8 [N, 64]."""
+    steps = tl.arange(0, 16 // L.step_quads)[None, :] * (16 * L.step_lines)
+    lines = lines_of_codes((block + L.header_bytes // 4 + row % 16)[:, None] + steps, L)
+    words = _joined(lines, 0, 1, L)
     even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
     odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
     return tl.reshape(tl.join(even, odd), (N, 64))
 
 
 @triton.jit
-def _levels(block, row, L: tl.constexpr, N: tl.constexpr):
-    """int8 [N, 64]. A word holds four inputs of a row, and a line of 16 words one per row."""
-    first, quad = (block + L.header_bytes // 4 + row % 16)[:, None], tl.arange(0, 16)[None, :]
-    if L.bits == 8:
-        codes = tl.load(first + quad * 16)
-    elif L.bits == 2:
-        codes = tl.load(first + quad // 4 * 16) >> (quad % 4 * 2) & 0x03030303
-    elif L.bits == 4:
-        codes = tl.load(first + quad // 2 * 16) >> (quad % 2 * 4) & 0x0F0F0F0F
-    elif L.bits == 5:
-        step, within = first + quad // 8 * 80, quad % 8
-        codes = tl.load(step + within // 2 * 16) >> (within % 2 * 4) & 0x0F0F0F0F
-        codes |= (tl.load(step + 64) >> within & 0x01010101) << 4
-    else:
-        # Three lines, whose top bits form a fourth.
-        per_line: tl.constexpr = 6 // L.bits
-        step, line = first + quad // (4 * per_line) * 48, quad // per_line % 4
-        a, b, c = tl.load(step), tl.load(step + 16), tl.load(step + 32)
-        if L.bits == 6:
-            fourth = (a >> 6 & 0x03030303) | (b >> 4 & 0x0C0C0C0C) | (c >> 2 & 0x30303030)
-        else:
-            fourth = (a >> 3 & 0x11111111) | (b >> 2 & 0x22222222) | (c >> 1 & 0x44444444)
-        codes = tl.where(line < 2, tl.where(line == 0, a, b), tl.where(line == 2, c, fourth))
-        codes = codes >> (quad % per_line * 4) & ((1 << L.bits) - 1) * 0x01010101
-    if not L.is_table:
-        levels = _bytes_of((codes + L.first_levels) ^ ~0x7F7F7F7F, N)
-    elif L.permutes_bytes:
-        pairs, zero = codes | codes >> 4, codes * 0
-        nibbles = (pairs & 0xFF) | (pairs >> 8 & 0xFF00)
-        low = _permute_bytes(zero + L.table_0, zero + L.table_1, nibbles & 0x7777)
-        high = _permute_bytes(zero + L.table_2, zero + L.table_3, nibbles & 0x7777)
-        levels = _bytes_of(_permute_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210), N)
-    else:
-        code = _bytes_of(codes, N).to(tl.int32)
-        low = tl.where(code < 4, L.table_0, L.table_1)
-        four = tl.where(code < 8, low, tl.where(code < 12, L.table_2, L.table_3))
-        levels = (four.to(tl.int32) >> (code % 4 * 8)).to(tl.int8)
-    return levels
+def block_at(panels, panel, group, groups, L: tl.constexpr):
+    words = groups * (L.block_bytes // 4) + (groups + 3) // 4 * (L.factor_bytes // 4)
+    within = group * (L.block_bytes // 4) + (group // 4 + 1) * (L.factor_bytes // 4)
+    return panels + panel.to(tl.int64) * words + within
 
 
 @triton.jit
 def _half(words, entry):
-    """Whole words are loaded, because only those can be fetched ahead asynchronously."""
-    bits = (tl.load(words + entry // 2) >> (entry % 2 * 16)).to(tl.int16)
-    return bits.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.load(words.to(tl.pointer_type(tl.float16)) + entry).to(tl.float32)
 
 
 @triton.jit
-def _field(block, row, group, part, FIELD: tl.constexpr, L: tl.constexpr):
+def field_of(block, row, group, part, FIELD: tl.constexpr, L: tl.constexpr):
     """Scales (field 0) or minimums (field 1) as they are stored, in float32."""
     entry = (FIELD * L.parts + part) * 16 + row % 16
     if L.scale_type == 0:
@@ -152,27 +214,28 @@ def _field(block, row, group, part, FIELD: tl.constexpr, L: tl.constexpr):
 
 
 @triton.jit
-def _minimums(block, row, group, part, scales, L: tl.constexpr):
-    minimums = _field(block, row, group, part, 1, L)
+def minimums_of(block, row, group, part, scales, L: tl.constexpr):
+    minimums = field_of(block, row, group, part, 1, L)
     if L.minimum == 2:
         minimums *= scales
     return minimums
 
 
-@triton.jit(do_not_specialize=["count"])
-def round_inputs(
-    inputs, input_scale, order, integers, scales, count, heads, groups,
-    L: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
-    """To integers [count, 64] and scales [count], where `count` is tokens by heads by groups."""
-    item = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), count - 1)
-    slot, within = item // groups, tl.arange(0, 64)[None, :]
-    stored = (item % groups * 64)[:, None] + within
-    column, exists = stored, stored < inputs.size
+@triton.jit
+def columns_of(group, size, order):
+    """The inputs [N, 64] that these groups multiply, and whether they exist."""
+    column = group[:, None] * 64 + tl.arange(0, 64)[None, :]
+    exists = column < size
     if order is not None:
-        column = tl.load(order + stored, exists, 0)
-    values = tl.load(head_at(inputs, slot // heads, slot % heads)[:, None] + column, exists, 0)
-    values *= tl.load(input_scale + stored)
+        column = tl.load(order + column, exists, 0)
+    return column, exists
+
+
+@triton.jit
+def store_rounded(values, slot, group, to, L: tl.constexpr, N: tl.constexpr):
+    """`values` are [N, 64], in the order of `columns_of`."""
+    item, within = slot * to.groups + group, tl.arange(0, 64)[None, :]
+    values *= tl.load(to.input_scale + group[:, None] * 64 + within)
     if L.rotated:
         values = _rotate(values, N)
     sizes = tl.abs(values)
@@ -185,83 +248,38 @@ def round_inputs(
         scale = tl.maximum(scale, tl.div_rn(tl.max(pairs, 1), 1.0 * L.room))
     inverse = tl.where(scale > 1e-35, tl.div_rn(1.0, tl.maximum(scale, 1e-35)), 0)
     rounded = nearest_int8(values * inverse[:, None])
-    tl.store(integers + item.to(tl.int64)[:, None] * 64 + within, rounded)
+    tl.store(to.integers + item.to(tl.int64)[:, None] * 64 + within, rounded)
     # NaN and infinity reach the output through the scale.
-    tl.store(scales + item, tl.where(tl.sum(pairs, 1) < float("inf"), scale, float("nan")))
+    tl.store(to.scales + item, tl.where(tl.sum(pairs, 1) < float("inf"), scale, float("nan")))
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def multiply(
-    panels, integers, scales, bias, lists, output,
-    tokens, heads, slots_per_input, matrix_panels, bias_stride, groups, panel_words,
-    L: tl.constexpr, ADDS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
-):  # fmt: skip
-    """A tile of one of the weight's matrices, on the int8 tensor cores.
-
-    A slot is a token's head in `output`. Each head has its own matrix, unless `lists` has rows of a
-    matrix, a count, and room for `tokens` slots, as experts need.
-    """
-    first = tl.program_id(0) * TOKENS
-    index = first + tl.arange(0, TOKENS)
-    if lists is None:
-        matrix, count = tl.program_id(2), tokens
-        slot = tl.minimum(index, count - 1) * heads + matrix
-    else:
-        listed = lists + tl.program_id(2) * (2 + tokens)
-        matrix, count = tl.load(listed), tl.load(listed + 1)
-        if first >= count:
-            return
-        slot = tl.load(listed + 2 + tl.minimum(index, count - 1))
-    row, within = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, 64)[:, None]
-    # Past the end, the last panel is read again.
-    panel = matrix * matrix_panels + tl.minimum(row // 16, (output.size - 1) // 16)
-    starts = panels + panel.to(tl.int64) * panel_words
-    first_item = (slot // slots_per_input).to(tl.int64) * groups
-    totals = tl.zeros((ROWS, TOKENS), tl.float32)
-    for group in tl.range(groups, num_stages=STAGES):
-        block = starts + (group * L.block_bytes + (group // 4 + 1) * L.factor_bytes) // 4
-        levels = _levels(block, row, L, ROWS)
-        inputs = tl.load(integers + (first_item + group)[None, :] * 64 + within)
-        input_scale = tl.load(scales + first_item + group)
-        for part in tl.static_range(L.parts):
-            own = inputs
-            if L.parts > 1:
-                own = tl.where(within // (64 // L.parts) == part, inputs, 0).to(tl.int8)
-            sums = tl.dot(levels, own, out_dtype=tl.int32).to(tl.float32)
-            weight_scale = _field(block, row, group, part, 0, L)
-            totals = tl.fma(sums, weight_scale[:, None] * input_scale[None, :], totals)
-            if L.minimum != 0:
-                minimums = _minimums(block, row, group, part, weight_scale, L)[:, None]
-                input_totals = input_scale * tl.sum(own.to(tl.int32), 0).to(tl.float32)
-                minimums, input_totals = tl.broadcast(minimums, input_totals[None, :])
-                totals = tl.fma(minimums, input_totals, totals)
-    if bias is not None:
-        totals += tl.load(bias + matrix * bias_stride + row, row < output.size, 0)[:, None]
-    to = head_at(output, slot // heads, slot % heads)[None, :] + row[:, None]
-    exists = (row < output.size)[:, None] & (index < count)[None, :]
-    if ADDS:
-        totals += tl.load(to, exists, 0)
-    tl.store(to, totals, exists)
+@triton.jit(do_not_specialize=["count"])
+def round_inputs(inputs, count, heads, to, L: tl.constexpr, N: tl.constexpr):
+    """`count` is tokens by heads by groups."""
+    follow_last_kernel()
+    item = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), count - 1)
+    slot, group = item // to.groups, item % to.groups
+    column, exists = columns_of(group, inputs.size, to.order)
+    values = tl.load(head_at(inputs, slot // heads, slot % heads)[:, None] + column, exists, 0)
+    store_rounded(values, slot, group, to, L, N)
 
 
 @triton.jit(do_not_specialize=["count"])
 def decode_rows(
-    panels, ids, input_scale, order, output, count, rows, groups, panel_words,
-    L: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+    panels, ids, input_scale, order, output, count, rows, groups, L: tl.constexpr, N: tl.constexpr
+):
     """`count` is ids times groups. An id outside the rows gives NaN: checking would stall."""
+    follow_last_kernel()
     item = tl.minimum(tl.program_id(0).to(tl.int64) * N + tl.arange(0, N), count - 1)
     group, row = (item % groups).to(tl.int32), tl.load(ids + item // groups)
     exists, within = (row >= 0) & (row < rows), tl.arange(0, 64)[None, :]
     row = tl.where(exists, row, 0).to(tl.int32)
-    block = panels + (row // 16).to(tl.int64) * panel_words
-    block += (group * L.block_bytes + (group // 4 + 1) * L.factor_bytes) // 4
-    levels, part = _levels(block, row, L, N).to(tl.float32), within // (64 // L.parts)
-    scales = _field(block[:, None], row[:, None], group[:, None], part, 0, L)
+    block = block_at(panels, row // 16, group, groups, L)
+    levels, part = levels_of(block, row, L, N).to(tl.float32), within // (64 // L.parts)
+    scales = field_of(block[:, None], row[:, None], group[:, None], part, 0, L)
     values = levels * scales
     if L.minimum != 0:
-        values += _minimums(block[:, None], row[:, None], group[:, None], part, scales, L)
+        values += minimums_of(block[:, None], row[:, None], group[:, None], part, scales, L)
     if L.rotated:
         values = _rotate(values, N)
     stored = group[:, None] * 64 + within

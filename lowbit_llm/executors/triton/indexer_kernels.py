@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...devices.triton_kernels import head_at
+from ...devices.triton_kernels import follow_last_kernel, head_at
 from .attention_kernels import as_halves, page_table, to_half
 from .tables import PAGE_TOKENS
 
@@ -16,6 +16,7 @@ def _keys_in(table, page, layer, size, SLOTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["pool", "layer"])
 def write_key(keys, tokens, sequences, pool, layer, run, SLOTS: tl.constexpr, SIZE: tl.constexpr):
+    follow_last_kernel()
     row, column = tl.program_id(0), tl.arange(0, SIZE)
     sequence, position = tl.load(tokens.sequence + row), tl.load(tokens.position + row)
     if (sequence < 0) | ((position + 1) % run != 0):
@@ -32,6 +33,7 @@ def score_runs(
     SLOTS: tl.constexpr, SIZE: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     """Some pages for one token. `scores` [rows, most_runs] get integers that sort as they would."""
+    follow_last_kernel()
     row, head, column = tl.program_id(0), tl.arange(0, HEADS)[:, None], tl.arange(0, SIZE)
     sequence = tl.load(tokens.sequence + row)
     if sequence < 0:
@@ -68,6 +70,7 @@ def _count_above(scores, runs, bar, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["most_runs"])
 def choose_runs(scores, tokens, chosen, most_runs, run, BLOCK: tl.constexpr):
     """One token. It finds the least score that is chosen by bisection. Of equals, the first win."""
+    follow_last_kernel()
     row = tl.program_id(0)
     if tl.load(tokens.sequence + row) < 0:
         return

@@ -7,11 +7,21 @@ from typing import NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from ...devices.triton_backend import decode_rows, launch, multiply, plain, round_rows
-from ...devices.triton_kernels import Heads
+from ...devices.triton_backend import (
+    ITEMS,
+    constants,
+    decode_rows,
+    launch,
+    layout_of,
+    multiply,
+    plain,
+    room_for_inputs,
+    round_rows,
+)
+from ...devices.triton_kernels import Heads, Rounded
 from ...formats import PackedWeight
 from ...kernels.experts import padded_rows
-from ...kernels.structs import PAGE_TOKENS, STATE_COLUMNS, Activation, Pairing
+from ...kernels.structs import PAGE_TOKENS, STATE_COLUMNS, Activation, NormKind, Pairing
 from ...ops import definitions as ops
 from ...ops.operands import Attention, Linear, Norm, Slice
 from ..frame import Rows, angles_buffer
@@ -22,11 +32,12 @@ from . import (
     routing_kernels,
     rowwise_kernels,
 )
+from .rowwise_kernels import Normalization
 from .tables import TritonFrame
 
 # Each query's keys are summed in so many parts side by side, which fills a GPU with a single token.
 LANES = 16
-_MOST_LANE_FLOATS = 1 << 25
+MOST_TOKENS_BY_LANE = 64
 _BLOCK = 1024  # elements that a program takes at a time
 
 
@@ -96,6 +107,19 @@ def _combine(
     )
 
 
+def _normalization(norm: Norm | None, size: int) -> Normalization:
+    if norm is None:
+        return Normalization()
+    return Normalization(
+        *(float(norm.epsilon), norm.kind == NormKind.LAYER or None),
+        *(norm.weight, float(norm.weight_offset), norm.bias, size * (norm.width > size)),
+    )
+
+
+def _heads_per_program(heads: Slice) -> int:
+    return min(next_power_of_2(heads.count), cdiv(_BLOCK, next_power_of_2(heads.size)))  # type: ignore[no-any-return]
+
+
 def _normalize(
     source: Columns,
     norm: Norm | None,
@@ -104,15 +128,12 @@ def _normalize(
     angles: Heads | None = None,
     pairing: Pairing = Pairing.HALVES,
 ) -> None:
-    size, count, kind = source.part.size, source.part.count, norm.kind.name if norm else "NONE"
-    norm, padded = norm or Norm(None, 0.0), next_power_of_2(size)
-    heads = min(next_power_of_2(count), cdiv(_BLOCK, padded))
+    size, count, heads = source.part.size, source.part.count, _heads_per_program(source.part)
     launch(
         *(rowwise_kernels.normalize, (len(output.rows), cdiv(count, heads))),
-        *(source.heads, output.heads, angles, norm.weight, norm.bias, count),
-        *(size * (norm.width > size), float(norm.epsilon), float(norm.weight_offset)),
-        *(kind, Pairing(pairing).name, accumulate, heads, padded),
-        num_warps=8 if padded > 2048 else 4,
+        *(source.heads, output.heads, angles, _normalization(norm, size), count),
+        *(Pairing(pairing).name, accumulate, heads, next_power_of_2(size)),
+        num_warps=8 if size > 2048 else 4,
     )
 
 
@@ -149,28 +170,61 @@ def _rounds_alike(weight: PackedWeight, other: PackedWeight) -> bool:
     return weight.derived[key][0]  # type: ignore[no-any-return]
 
 
+def _round(weight: PackedWeight, source: Columns, norm: Norm | None) -> Rounded:
+    tokens, size = len(source.rows), source.part.size
+    if norm is None:
+        return round_rows(weight, source.heads, tokens, source.part.count)
+    rounded = room_for_inputs(weight, tokens)
+    launch(
+        *(rowwise_kernels.round_normalized, (tokens, cdiv(weight.groups, ITEMS))),
+        *(source.heads, _normalization(norm, size), rounded),
+        *(layout_of(weight), ITEMS, next_power_of_2(size)),
+    )
+    return rounded
+
+
+def _round_gated(weight: PackedWeight, wide: Columns, activation: Activation) -> Rounded:
+    """Each head has its gate's columns and then any of its up's."""
+    width, heads = weight.columns, wide.part.count
+    rounded = room_for_inputs(weight, len(wide.rows), heads)
+    up = wide.narrow(width, width).heads if wide.part.size > width else None
+    launch(
+        *(rowwise_kernels.round_gated, (cdiv(rounded.scales.numel(), ITEMS),)),
+        *(wide.narrow(0, width).heads, up, rounded.scales.numel(), heads, rounded),
+        *(Activation(activation).name, layout_of(weight), ITEMS),
+    )
+    return rounded
+
+
 def _project(
     rows: Rows,
     source: Columns,
     norm: Norm | None,
-    weights: tuple[Linear, ...],
+    linears: tuple[Linear, ...],
     output: Columns,
     accumulate: bool,
 ) -> None:
-    if norm is not None:
+    runs, offset, adapted = list[list[Linear]](), 0, []
+    if norm is not None and any(linear.lora for linear in linears):
         _normalize(source, norm, source := Columns.new(rows, source.part.size))
-    offset, before = 0, None
-    for linear in weights:
-        weight, own = _packed(linear), output.narrow(offset, linear.rows).heads
-        if before is None or not _rounds_alike(weight, before):
-            rounded = round_rows(weight, source.heads, rows.count)
-        offset, before = offset + linear.rows, weight
+        norm = None
+    for linear in linears:
+        if not runs or not _rounds_alike(_packed(linear), _packed(runs[-1][-1])):
+            runs.append([])
+        runs[-1].append(linear)
         if linear.lora is not None:
             reduced = plain(rows.empty(rows.count, len(linear.lora[0])))
             _multiply_floats(source.heads, linear.lora[0], None, reduced, False)
-        multiply(weight, rounded, own, linear.bias, accumulate)
-        if linear.lora is not None:
-            _multiply_floats(reduced, linear.lora[1], None, own, True)
+            adapted.append((reduced, linear.lora[1], output.narrow(offset, linear.rows).heads))
+        offset += linear.rows
+    # The output may be the source, so all of that is read first.
+    offset, inputs = 0, [_round(_packed(run[0]), source, norm) for run in runs]
+    for run, rounded in zip(runs, inputs, strict=True):
+        own = output.narrow(offset, sum(linear.rows for linear in run)).heads
+        multiply([*map(_packed, run)], [linear.bias for linear in run], rounded, own, accumulate)
+        offset += own.size
+    for reduced, up, own in adapted:
+        _multiply_floats(reduced, up, None, own, True)
 
 
 @launch_op.register
@@ -190,9 +244,9 @@ def _project_op(op: ops.Project, frame: TritonFrame, rows: Rows) -> None:
 @launch_op.register
 def _project_heads(op: ops.ProjectHeads, frame: TritonFrame, rows: Rows) -> None:
     weight, heads = _packed(op.weight), op.source.count
-    rounded = round_rows(weight, Columns.of(rows, op.source).heads, rows.count, heads)
+    rounded = _round(weight, Columns.of(rows, op.source), None)
     output = Columns.of(rows, op.destination).heads
-    multiply(weight, rounded, output, op.weight.bias, False, heads, op.head_stride)
+    multiply([weight], [op.weight.bias], rounded, output, False, heads, op.head_stride)
 
 
 @launch_op.register
@@ -201,19 +255,18 @@ def _float_project(op: ops.FloatProject, frame: TritonFrame, rows: Rows) -> None
     _multiply_floats(source.heads, op.weight, op.bias, output.heads, False)
 
 
-def _gate(wide: Columns, width: int, activation: Activation) -> Columns:
-    """In place. Each head has its gate's columns and then any of its up's."""
-    gate, up = wide.narrow(0, width), wide.narrow(width, width)
-    _combine(up if wide.part.size > width else None, gate, gate, activation=activation)
-    return gate
-
-
 @launch_op.register
 def _gated_mlp(op: ops.GatedMlp, frame: TritonFrame, rows: Rows) -> None:
-    wide = Columns.new(rows, 2 * op.down.columns)
+    width, down, output = op.down.columns, _packed(op.down), Columns.of(rows, op.destination)
+    wide = Columns.new(rows, 2 * width)
     _project(rows, Columns.of(rows, op.source), op.norm, op.gate_up, wide, False)
-    gated, output = _gate(wide, op.down.columns, op.activation), Columns.of(rows, op.destination)
-    _project(rows, gated, None, (op.down,), output, op.accumulate)
+    if op.down.lora is None:
+        rounded = _round_gated(down, wide, op.activation)
+        multiply([down], [op.down.bias], rounded, output.heads, op.accumulate)
+    else:
+        gate = wide.narrow(0, width)
+        _combine(wide.narrow(width, width), gate, gate, activation=op.activation)
+        _project(rows, gate, None, (op.down,), output, op.accumulate)
 
 
 @launch_op.register
@@ -266,14 +319,17 @@ def _cache_of(attention: Attention) -> attention_kernels.Cache:
 @launch_op.register
 def _write_kv(op: ops.WriteKV, frame: TritonFrame, rows: Rows) -> None:
     angles = _whole(rows, angles_buffer(op.rotary_table)).heads if op.rotary_table >= 0 else None
-    for part, norm in ((op.queries, op.query_norm), (op.keys, op.key_norm)):
-        if part and (norm or angles):
-            _normalize(heads := Columns.of(rows, part), norm, heads, False, angles, op.pairing)
-    attention = op.attention
+    attention, size = op.attention, op.keys.size
+    queries = op.queries if op.query_norm or angles else None
+    heads = _heads_per_program(queries or op.keys)
     launch(
-        *(attention_kernels.write_cache, (rows.count, attention.kv_heads)),
-        *(_heads(rows, op.keys), _heads(rows, op.values), frame.tokens[rows], frame.sequences),
-        *(attention.pool, attention.cache_layer * attention.kv_heads, _cache_of(attention)),
+        attention_kernels.write_cache,
+        (rows.count, attention.kv_heads + (cdiv(attention.heads, heads) if queries else 0)),
+        *(_heads(rows, part) for part in (queries, op.keys, op.values)),
+        *(_normalization(op.query_norm, size), _normalization(op.key_norm, size), angles),
+        *(frame.tokens[rows], frame.sequences, attention.pool),
+        *(attention.cache_layer * attention.kv_heads, attention.heads, attention.kv_heads),
+        *(Pairing(op.pairing).name, heads, constants(_cache_of(attention))),
     )
 
 
@@ -288,26 +344,29 @@ def _attend(op: ops.Attend, frame: TritonFrame, rows: Rows) -> None:
     heads, outputs = min(next_power_of_2(group), side), next_power_of_2(op.destination.size)
     # Tokens that have chosen their own keys cannot share a tile.
     shape = (max(heads, 16), heads, 1) if op.chosen else (side, heads, side // heads)
-    tile = attention_kernels.Tile(*shape, side, outputs, LANES)
-    slab = max(1, _MOST_LANE_FLOATS // (64 * attention.heads * LANES * outputs)) * 64
-    sums = rows.empty(min(slab, rows.count), attention.heads, LANES, outputs)
-    weights = rows.empty(*sums.shape[:-1], 2)
-    ahead = tokens.ahead_in_window if attention.window else tokens.ahead
-    for first in range(0, rows.count, slab):
-        count = min(slab, rows.count - first)
+    merges, output = rows.count > MOST_TOKENS_BY_LANE, _heads(rows, op.destination)
+    tile = constants(attention_kernels.Tile(*shape, side, outputs, LANES, merges))
+    sums, weights = (
+        None if merges else rows.empty(rows.count, attention.heads, LANES, size)
+        for size in (outputs, 2)
+    )
+    launch(
+        attention_kernels.attend,
+        (rows.count, attention.kv_heads * cdiv(group, heads), 1 if merges else LANES),
+        *(_heads(rows, part) for part in (op.queries, op.value_queries, op.chosen)),
+        *(tokens, tokens.ahead_in_window if attention.window else tokens.ahead),
+        *(tokens.behind if attention.sees_whole_span else None, frame.sequences),
+        *(sums, weights, op.sinks, output),
+        *(attention.pool, attention.cache_layer * attention.kv_heads),
+        *(attention.heads, group, attention.window or None, op.chosen_run),
+        *(float(attention.scale), float(attention.soft_cap) or None),
+        *(bool(attention.is_chunked and attention.window), constants(cache), tile),
+        num_stages=2,
+    )
+    if not merges:
         launch(
-            *(attention_kernels.attend, (count, attention.kv_heads * cdiv(group, heads), LANES)),
-            *(_heads(rows, part) for part in (op.queries, op.value_queries, op.chosen)),
-            *(tokens, ahead, tokens.behind if attention.sees_whole_span else None, frame.sequences),
-            *(sums, weights, first, attention.pool, attention.cache_layer * attention.kv_heads),
-            *(attention.heads, group, attention.window or None, op.chosen_run),
-            *(float(attention.scale), float(attention.soft_cap) or None),
-            *(bool(attention.is_chunked and attention.window), cache, tile),
-            num_stages=2,
-        )
-        launch(
-            *(attention_kernels.merge_lanes, (count, attention.heads), sums, weights, op.sinks),
-            *(tokens, _heads(rows, op.destination), first, attention.heads, tile),
+            *(attention_kernels.merge_lanes, (rows.count, attention.heads)),
+            *(sums, weights, op.sinks, tokens, output, attention.heads, tile),
         )
 
 
@@ -394,17 +453,16 @@ def _fill_slots(
         *(frame.tokens[rows].sequence, lists, rows.count, slots < experts.count, _BLOCK // 2),
     )
 
-    def through(stack: Linear, inputs: Columns, output: Columns) -> None:
+    def through(stack: Linear, inputs: Rounded, output: Columns) -> None:
         weight, stride = _packed(stack), padded_rows(output.part.size)
-        rounded = round_rows(weight, inputs.heads, rows.count, inputs.part.count)
-        multiply(weight, rounded, output.heads, stack.bias, False, per_token, stride, lists)
+        multiply([weight], [stack.bias], inputs, output.heads, False, per_token, stride, lists)
 
-    source = Columns.of(rows, op.source)
+    source, wide = Columns.of(rows, op.source), Columns.new(rows, experts.wide_rows, per_token)
     if experts.scales_input:
         scaled = Columns.new(rows, experts.hidden_size, per_token)
         _combine(source, _shares(op, rows), source := scaled)
-    through(experts.gate_up, source, wide := Columns.new(rows, experts.wide_rows, per_token))
-    through(experts.down, _gate(wide, experts.down.columns, experts.activation), outputs)
+    through(experts.gate_up, _round(_packed(experts.gate_up), source, None), wide)
+    through(experts.down, _round_gated(_packed(experts.down), wide, experts.activation), outputs)
 
 
 @launch_op.register

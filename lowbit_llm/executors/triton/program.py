@@ -1,4 +1,4 @@
-"""Runs ops by their Triton kernels. Steps of a few tokens replay a graph of all their launches."""
+"""Runs ops by their Triton kernels. Most steps replay a graph of all their launches."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import torch
 from triton import next_power_of_2
 
 from ...devices.triton_backend import made_current
+from ...kernels.chunks import MOE_CHUNK_TOKENS
 from ...ops import definitions as ops
 from ...ops.lowering import Segment
 from ...ops.program import Span
@@ -20,8 +21,8 @@ from .launches import launch_op
 from .self_check import may_use_kernels
 from .tables import TritonFrame
 
-# With more, launches take less time than their kernels.
-_MOST_TOKENS_IN_A_GRAPH = 64
+# Up to so many tokens, a graph serves any step. Beyond, it serves a chunk of one prompt.
+_MOST_TOKENS_OF_ANY_STEP, _CHUNK_STEP = 64, 128
 _LEAST_LONGEST = 4096
 _READ_TABLES = (*ops.STATEFUL, ops.Embed, ops.Attend, ops.RoutedExperts, HostOp, ops.Select)
 
@@ -50,6 +51,10 @@ class TritonProgram(DeviceProgram):
         self._frames: dict[tuple[int, ...], _KeptFrame] = {}
 
     @cached_property
+    def _pool(self) -> object:
+        return self._module.graph_pool_handle()
+
+    @cached_property
     def _without_kernels(self) -> set[ops.Op]:
         with made_current(self.device), plain_arithmetic(self.device):
             return {
@@ -75,16 +80,28 @@ class TritonProgram(DeviceProgram):
         self, spans: Sequence[Span], tokens: int, kept: int, widths: dict[int, int]
     ) -> Frame:
         longest = max(span.advance.past + span.end for span in spans) if self._has_indexer else 0
-        if self._graph_class is None or tokens > _MOST_TOKENS_IN_A_GRAPH:
+        room = self._room_in_a_graph(tokens, kept, len(spans))
+        if room is None:
             kept_rows = kept if self.selects else None
             return TritonFrame(tokens, kept_rows, widths, self.device, len(spans), longest)
-        bucket = next_power_of_2(tokens)
-        frame = self._frames.get(key := (bucket, *widths.values()))
+        (bucket, sequences), frame = room, self._frames.get(key := (*room, *widths.values()))
         if frame is None or frame.longest < longest:
-            kept_rows, longest = bucket if self.selects else None, max(2 * longest, _LEAST_LONGEST)
-            frame = _KeptFrame(bucket, kept_rows, widths, self.device, bucket, longest)
+            kept_rows = sequences if self.selects else None
+            longest = max(2 * longest, _LEAST_LONGEST)
+            frame = _KeptFrame(bucket, kept_rows, widths, self.device, sequences, longest)
             self._frames[key] = frame
         return frame
+
+    def _room_in_a_graph(self, tokens: int, kept: int, sequences: int) -> tuple[int, int] | None:
+        """For tokens, and for sequences or kept tokens. None if the step is not worth a graph."""
+        if self._graph_class is None:
+            return None
+        if tokens <= _MOST_TOKENS_OF_ANY_STEP:
+            return next_power_of_2(tokens), next_power_of_2(tokens)
+        is_chunk = sequences == 1 and kept <= 1 and tokens <= MOE_CHUNK_TOKENS
+        if is_chunk and not self._without_kernels and not self._has_indexer:
+            return tokens + -tokens % _CHUNK_STEP, 1
+        return None
 
     def _tasks(self, frame: TritonFrame, wrap: Callable[[Task], Task]) -> list[Task]:
         """Each run of ops that have kernels is one task, which `wrap` may replace."""
@@ -103,8 +120,8 @@ class TritonProgram(DeviceProgram):
         return tasks
 
     def _capture(self, frame: TritonFrame) -> list[Task] | None:
-        """Nothing runs meanwhile. A frame's graphs share their working memory."""
-        options = {"pool": self._module.graph_pool_handle()}
+        """Nothing runs meanwhile. All of a program's graphs share their working memory."""
+        options = {"pool": self._pool}
         if self.device.type == "cuda":
             options["capture_error_mode"] = "thread_local"  # a server's other threads go on
 
@@ -115,6 +132,7 @@ class TritonProgram(DeviceProgram):
                 graph := self._graph_class(), stream=self._module.Stream(), **options
             ):
                 task()
+            self._last_graph = graph  # torch refuses a pool whose graphs have all gone
             return graph.replay  # type: ignore[no-any-return]
 
         try:

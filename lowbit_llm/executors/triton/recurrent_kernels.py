@@ -7,7 +7,7 @@ instead of the state, and the next step applies those that were accepted.
 import triton
 import triton.language as tl
 
-from ...devices.triton_kernels import head_at
+from ...devices.triton_kernels import follow_last_kernel, head_at
 from .rowwise_kernels import gated, softplus
 from .tables import (
     FIRST_ROW,
@@ -49,6 +49,7 @@ def convolve(
     TAPS: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     """Some of a source's `width` channels. The other arguments start at its first channel."""
+    follow_last_kernel()
     sequence = sequences + tl.program_id(0) * SEQUENCE_WORDS
     count, reach = tl.load(sequence + TOKENS).to(tl.int32), (TAPS - 1) * dilation
     if count == 0:
@@ -94,6 +95,7 @@ def recur(
     state_at, log_at, heads_per_key, query_scale, least_step, most_step, SIZE: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one head's state, by the delta rule or, without `beta`, by Mamba 2's scan."""
+    follow_last_kernel()
     sequence, head = sequences + tl.program_id(0) * SEQUENCE_WORDS, tl.program_id(1)
     count = tl.load(sequence + TOKENS).to(tl.int32)
     if count == 0:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...devices.triton_kernels import head_at
+from ...devices.triton_kernels import follow_last_kernel, head_at
 
 
 @triton.jit
@@ -19,6 +19,7 @@ def route(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, CHOSEN: tl.constexpr,
 ):  # fmt: skip
     """One token. Its scores are held as [GROUPS, SIZE]."""
+    follow_last_kernel()
     token, size, count = tl.program_id(0), scores.size // groups, routing.size // 2
     group, within = tl.arange(0, GROUPS)[:, None], tl.arange(0, SIZE)[None, :]
     exists = (group < groups) & (within < size)
@@ -65,6 +66,7 @@ def list_slots(routing, sequence_of, lists, tokens, BY_SLOT: tl.constexpr, BLOCK
     BY_SLOT, for fewer slots than experts, a row stands for a slot instead. An expert's first slot
     lists them all, and its others list none. Nor do those of expert -1.
     """
+    follow_last_kernel()
     own, per_token = tl.program_id(0), routing.size // 2
     listed, expert = lists + own * (2 + tokens), own
     if BY_SLOT:

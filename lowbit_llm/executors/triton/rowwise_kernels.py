@@ -1,9 +1,28 @@
 """Kernels in which each token is by itself. The first axis of every grid counts tokens."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from ...devices.triton_kernels import ROUNDER, head_at
+from ...devices.triton_kernels import (
+    ROUNDER,
+    columns_of,
+    follow_last_kernel,
+    head_at,
+    store_rounded,
+)
+
+
+class Normalization(NamedTuple):
+    """A Norm, as an argument of a kernel. By default it changes nothing."""
+
+    epsilon: float | None = None
+    centers: bool | None = None  # True or None, because None is a constant to the compiler
+    weight: Any = None
+    weight_offset: float = 0.0
+    bias: Any = None
+    head_stride: int = 0  # of the weight and the bias
 
 
 @triton.jit
@@ -96,6 +115,7 @@ def combine(
     GATE_STEP: tl.constexpr, SUMS_COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """As the op. A step of 0 lets one column stand for all. `source_rows` renumbers the tokens."""
+    follow_last_kernel()
     token, column = tl.program_id(0), tl.arange(0, BLOCK)
     if SUMS_COLUMNS:
         head = tl.program_id(1) + column * 0
@@ -129,34 +149,40 @@ def combine(
 
 
 @triton.jit
-def _normalized(starts, own, column, exists, mean, inverse, weight, bias, weight_offset):
+def _moments(starts, column, exists, size, norm):
+    """The mean, and the inverse of the deviation, of each row of `starts` [heads, 1]."""
+    mean, inverse = tl.zeros(starts.shape, tl.float32), tl.full(starts.shape, 1, tl.float32)
+    if norm.epsilon is not None:
+        values = tl.load(starts + column, exists, 0)
+        if norm.centers is not None:
+            mean = tl.sum(values, 1, keep_dims=True) / size
+            values = tl.where(exists, values - mean, 0)
+        variance = tl.sum(values * values, 1, keep_dims=True) / size
+        inverse = tl.div_rn(1.0, tl.sqrt_rn(variance + norm.epsilon))
+    return mean, inverse
+
+
+@triton.jit
+def _normalized(starts, head, column, exists, mean, inverse, norm):
     values = (tl.load(starts + column, exists, 0) - mean) * inverse
-    if weight is not None:
-        values *= tl.load(weight + own + column, exists, 0) + weight_offset
-    if bias is not None:
-        values += tl.load(bias + own + column, exists, 0)
+    own = head * norm.head_stride + column
+    if norm.weight is not None:
+        values *= tl.load(norm.weight + own, exists, 0) + norm.weight_offset
+    if norm.bias is not None:
+        values += tl.load(norm.bias + own, exists, 0)
     return values
 
 
 @triton.jit
-def normalize(
-    source, output, angles, weight, bias, heads, weight_stride, epsilon, weight_offset,
-    KIND: tl.constexpr, PAIRING: tl.constexpr, ADDS: tl.constexpr, HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+def normalize_heads(
+    source, output, token, head, heads, norm, angles,
+    PAIRING: tl.constexpr, ADDS: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """Normalizes each head, unless KIND is "NONE", and turns its first columns by any `angles`."""
-    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    """Of `head` [heads, 1]. It turns their first columns by any `angles`, and returns them too."""
     column, starts = tl.arange(0, SIZE)[None, :], head_at(source, token, head)
-    exists, own = (head < heads) & (column < source.size), head * weight_stride
-    mean, inverse = tl.zeros((HEADS, 1), tl.float32), tl.full((HEADS, 1), 1, tl.float32)
-    if KIND != "NONE":
-        values = tl.load(starts + column, exists, 0)
-        if KIND == "LAYER":
-            mean = tl.sum(values, 1, keep_dims=True) / source.size
-            values = tl.where(exists, values - mean, 0)
-        variance = tl.sum(values * values, 1, keep_dims=True) / source.size
-        inverse = tl.div_rn(1.0, tl.sqrt_rn(variance + epsilon))
-    values = _normalized(starts, own, column, exists, mean, inverse, weight, bias, weight_offset)
+    exists = (head < heads) & (column < source.size)
+    mean, inverse = _moments(starts, column, exists, source.size, norm)
+    values = _normalized(starts, head, column, exists, mean, inverse, norm)
     if angles is not None:
         half, turns = angles.size // 2, exists & (column < angles.size)
         if PAIRING == "ADJACENT":
@@ -167,13 +193,53 @@ def normalize(
             left, right = pair, pair + half
         else:
             left, right = 2 * pair, 2 * pair + 1
-        first = _normalized(starts, own, left, turns, mean, inverse, weight, bias, weight_offset)
-        second = _normalized(starts, own, right, turns, mean, inverse, weight, bias, weight_offset)
+        first = _normalized(starts, head, left, turns, mean, inverse, norm)
+        second = _normalized(starts, head, right, turns, mean, inverse, norm)
         cos = tl.load(head_at(angles, token, 0) + pair, column < angles.size, 0)
         sin = tl.load(head_at(angles, token, 0) + half + pair, column < angles.size, 0)
         turned = tl.where(is_second, second * cos + first * sin, first * cos - second * sin)
         values = tl.where(turns, turned, values)
     _put(head_at(output, token, head) + column, values, exists, ADDS)
+    return values
+
+
+@triton.jit
+def normalize(
+    source, output, angles, norm, heads,
+    PAIRING: tl.constexpr, ADDS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+):  # fmt: skip
+    follow_last_kernel()
+    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    normalize_heads(source, output, token, head, heads, norm, angles, PAIRING, ADDS, SIZE)
+
+
+@triton.jit
+def round_normalized(source, norm, to, L: tl.constexpr, N: tl.constexpr, SIZE: tl.constexpr):
+    """N groups of a token's inputs. Each program works out the whole row's moments for itself."""
+    follow_last_kernel()
+    token, every = tl.program_id(0), tl.arange(0, SIZE)[None, :]
+    start = head_at(source, token, tl.zeros((1, 1), tl.int32))
+    mean, inverse = _moments(start, every, every < source.size, source.size, norm)
+    group = tl.minimum(tl.program_id(1) * N + tl.arange(0, N), to.groups - 1)
+    column, exists = columns_of(group, source.size, to.order)
+    values = _normalized(start, 0, column, exists, tl.sum(mean), tl.sum(inverse), norm)
+    store_rounded(tl.where(exists, values, 0), token, group, to, L, N)
+
+
+@triton.jit(do_not_specialize=["count"])
+def round_gated(
+    gate, up, count, heads, to, ACTIVATION: tl.constexpr, L: tl.constexpr, N: tl.constexpr
+):
+    """As round_inputs, of activation(gate) * up."""
+    follow_last_kernel()
+    item = tl.minimum(tl.program_id(0) * N + tl.arange(0, N), count - 1)
+    slot, group = item // to.groups, item % to.groups
+    column, exists = columns_of(group, gate.size, to.order)
+    gates = tl.load(head_at(gate, slot // heads, slot % heads)[:, None] + column, exists, 0)
+    ups = tl.full((N, 64), 1, tl.float32)
+    if up is not None:
+        ups = tl.load(head_at(up, slot // heads, slot % heads)[:, None] + column, exists, 0)
+    store_rounded(tl.where(exists, gated(gates, ups, ACTIVATION), 0), slot, group, to, L, N)
 
 
 @triton.jit
@@ -181,6 +247,7 @@ def multiply_floats(
     source, weight, bias, output, ADDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     """For small weights, such as a router's or an adapter's."""
+    follow_last_kernel()
     token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     products, exists = tl.zeros((ROWS, COLUMNS), tl.float32), row < output.size
     for first in range(0, source.size, COLUMNS):
