@@ -2,6 +2,7 @@
 
 usage: python benchmarks/quality.py PEERS/SIZE DATA int4 sym_int4 best Q4_0.gguf ... [--all-texts]
 
+A format may be followed by that of the KV cache, as in int4+int8.
 PEERS/SIZE holds `hf/`, and each candidate that is not the name of a format. DATA holds
 wikitext2-valid.txt and gsm8k-test-300.jsonl. Other programs' weights are expanded to float32, so
 they pay nothing for rounding activations; ours do.
@@ -21,10 +22,22 @@ import torch
 import transformers
 from chart import record
 from peers import output_of
+from torch.nn.functional import cross_entropy
 
 import lowbit_llm
 from lowbit_llm.formats import FORMATS
-from lowbit_llm.verify.cost import divergences, estimate, logits_of, perplexity
+from lowbit_llm.quantize.divergence import divergences
+from lowbit_llm.verify.cost import estimate
+
+
+@torch.no_grad()
+def logits_of(model: torch.nn.Module, windows: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [model(window[None]).logits[0].float() for window in windows]
+
+
+def perplexity(logits: list[torch.Tensor], windows: list[torch.Tensor]) -> float:
+    predictions = torch.cat([each[:-1] for each in logits])
+    return float(cross_entropy(predictions, torch.cat([each[1:] for each in windows])).exp())
 
 
 def chat_of(tokenizer: transformers.PreTrainedTokenizerBase, problems: list[dict[str, str]]) -> str:
@@ -33,6 +46,8 @@ def chat_of(tokenizer: transformers.PreTrainedTokenizerBase, problems: list[dict
         for problem in problems
         for role, key in (("user", "question"), ("assistant", "answer"))
     ]
+    if tokenizer.chat_template is None:
+        return "\n\n".join(message["content"] for message in messages)
     return tokenizer.apply_chat_template(messages, tokenize=False)
 
 
@@ -60,7 +75,7 @@ def load_texts(model_folder: Path, data: Path) -> dict[str, list[torch.Tensor]]:
 
 def reference_logits(folder: Path, texts: dict[str, list[torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Computed once and kept beside the peers' files."""
-    path = folder / "float32-logits.pt"
+    path = folder / f"float32-logits-{len(texts)}.pt"
     if not path.exists():
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "hf", dtype="float32")
         torch.save(
@@ -87,11 +102,20 @@ def load_candidate(folder: Path, name: str) -> tuple[Callable[..., list[torch.Te
     if name == "openvino":
         return partial(openvino_logits, folder), size_of(folder / name)
     load = lowbit_llm.AutoModelForCausalLM.from_pretrained
-    if name in FORMATS:
-        model = load(folder / "hf", load_in_low_bit=name)
+    format, _, kv_cache = name.partition("+")
+    if format in FORMATS:
+        model = load(folder / "hf", load_in_low_bit=format, kv_cache=kv_cache or None)
         with tempfile.TemporaryDirectory() as saved:
             model.save_low_bit(saved)
             return partial(logits_of, model), size_of(Path(saved))
+    if (
+        name.endswith(".gguf")
+        and transformers.AutoConfig.from_pretrained(folder / "hf").model_type == "gpt2"
+    ):
+        model = transformers.GPT2LMHeadModel.from_pretrained(
+            folder, gguf_file=name, dtype="float32"
+        )
+        return partial(logits_of, model), size_of(folder / name)
     model = load(folder / name)
     is_ours = model.config.quantization_config.format is not None
     return partial(logits_of, model if is_ours else lowbit_llm.dequantize(model)), size_of(
@@ -108,19 +132,19 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="a JSON file to update, for chart.py")
     arguments = parser.parse_args()
     texts = load_texts(arguments.folder / "hf", arguments.data)
+    texts = texts if arguments.all_texts else {"mixed": texts["mixed"]}
     reference = reference_logits(arguments.folder, texts)
     windows, expected = texts.pop("mixed"), reference["mixed"]
-    texts = texts if arguments.all_texts else {}
     print("| Weights | MB | KL | Same top token | Perplexity |", *(f"{kind} |" for kind in texts))
     original = perplexity(list(expected.split(list(map(len, windows)))), windows)
-    print(f"| float32 | | | | {original.value:.2f} |")
+    print(f"| float32 | | | | {original:.2f} |")
     for name in arguments.candidates:
         run, size = load_candidate(arguments.folder, name)
         logits = run(windows)
         kl = estimate(divergences(expected, torch.cat(logits)))
         same = (expected.argmax(-1) == torch.cat(logits).argmax(-1)).float().mean()
         cells = [name, f"{size / 1e6:.1f}", f"{kl.value:.4f} ± {kl.error:.4f}", f"{same:.1%}"]
-        cells.append(f"{perplexity(logits, windows).value:.2f}")
+        cells.append(f"{perplexity(logits, windows):.2f}")
         for kind, own in texts.items():
             cells.append(f"{divergences(reference[kind], torch.cat(run(own))).mean():.4f}")
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -99,13 +99,20 @@ def test_a_write_to_the_cache_takes_effect_and_spares_its_copies(edit):
     assert torch.equal(continuation(model, untouched, 70), plain)
 
 
-def test_int8_takes_about_half_and_stays_close():
-    outputs = [low_bit_model(options={"kv_cache": kind})(IDS) for kind in ("float16", "int8")]
+@pytest.mark.parametrize("name, share, error", [("int8", 70, 0.05), ("int4", 38, 0.3)])
+def test_integer_caches_are_smaller_and_stay_close(name, share, error):
+    outputs = [low_bit_model(options={"kv_cache": kind})(IDS) for kind in ("float16", name)]
     wide, narrow = (
         out.past_key_values.layers[0].batch.rows[0].pools[0].pages[0].nbytes for out in outputs
     )
-    assert wide == 2 * 2 * 2 * 64 * 64 * 2 and narrow / wide == 68 / 128
-    assert 0 < relative_error(outputs[1].logits, outputs[0].logits) < 0.05
+    assert wide == 2 * 2 * 2 * 64 * 64 * 2 and narrow / wide == share / 128
+    assert 0 < relative_error(outputs[1].logits, outputs[0].logits) < error
+
+
+def test_heads_that_int4_cannot_hold_keep_int8_and_say_so():
+    with pytest.warns(UserWarning, match="keep their cache in int8"):
+        logits = low_bit_model(head_dim=48, options={"kv_cache": "int4"})(IDS).logits
+    assert torch.equal(logits, low_bit_model(head_dim=48, options={"kv_cache": "int8"})(IDS).logits)
 
 
 def test_a_cache_of_another_shape_is_refused(model):

@@ -113,6 +113,7 @@ def test_a_full_window_is_an_error_or_drops_old_turns(tokenizer):
     [
         ("llama", {}),
         ("gemma2", {"kv_cache": "int8"}),
+        ("llama", {"kv_cache": "int4"}),
         ("llama", {"optimize_llm": False}),
         ("apertus", {}),
     ],

@@ -4,11 +4,15 @@ import json
 
 import pytest
 import torch
+import transformers
 from test_families import Trio
 from tiny import float_model, last_call_was_fused, low_bit_model, mean_kl, random_ids
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import lowbit_llm
 from lowbit_llm import AutoModelForCausalLM, explain
+from lowbit_llm.quantize import conversion, one_pass
+from lowbit_llm.quantize.divergence import SAMPLE_TEXT
 from lowbit_llm.quantize.texts import read_texts, to_windows
 
 PROSE = "Rivers carry sand to the sea, 河流把泥沙带进大海。\n" * 40
@@ -86,22 +90,57 @@ def test_a_budget_is_filled_and_bits_go_where_they_matter(tokenizer):
         sizes.append(explain(model).nbytes)
         formats = formats_of(model)
         assert formats["layers.1.mlp.up_proj"] == "int4"
-        assert formats["layers.0.mlp.gate_proj"] == ("int6" if budget == "1GiB" else "int3")
+        assert formats["layers.0.mlp.gate_proj"] == ("int6" if budget == "1GiB" else "int2")
     assert 252_000 < sizes[0] <= 260_000 and 292_000 < sizes[1] <= 300_000
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_budget_reports_the_kl_that_results(family, tokenizer, tmp_path):
+    original = float_model(family).bfloat16()
+    original.save_pretrained(tmp_path / "float"), tokenizer.save_pretrained(tmp_path / "float")
+    budget = sum(each.numel() for each in original.parameters()) // 2
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "float", load_in_4bit=True, memory_budget=budget, optimize_model=False
+    )
+    window = original.config.max_position_embeddings - 2
+    ids = tokenizer(SAMPLE_TEXT.read_text("utf-8"), return_tensors="pt").input_ids[:, :512]
+    original = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "float", dtype="float32"
+    )
+    with torch.no_grad():
+        expected = mean_kl(original(ids[:, :window]).logits, model(ids[:, :window]).logits)
+    model.save_low_bit(tmp_path / "saved")
+    report = explain(AutoModelForCausalLM.load_low_bit(tmp_path / "saved"))
+    assert report.kl == pytest.approx(float(expected), rel=0.02) and "KL from" in repr(report)
+
+
+def test_running_a_layer_again_to_save_memory_changes_no_weight(monkeypatch, tokenizer):
+    monkeypatch.setitem(conversion._TOKENS, "best", 1024)
+    monkeypatch.setattr(conversion, "_BATCH_TOKENS", 512)
+    options, calls = {"calibration": [PROSE * 2], "quality": "best", "tokenizer": tokenizer}, []
+    honest = LlamaDecoderLayer.forward
+    monkeypatch.setattr(
+        LlamaDecoderLayer, "forward", lambda *a, **k: calls.append(1) or honest(*a, **k)
+    )
+    kept, usual = lowbit_llm.optimize_model(float_model(), **options), len(calls)
+    monkeypatch.setattr(one_pass, "_MOST_KEPT_BYTES", 0)
+    again = lowbit_llm.optimize_model(float_model(), **options)
+    assert len(calls) > 2 * usual
+    assert all(map(torch.equal, kept.parameters(), again.parameters()))
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"memory_budget": "10 KB"}, "too small: in 3 bits this model needs 0.3 MB"),
+        ({"memory_budget": "10 KB"}, "too small: in 2 bits this model needs 0.2 MB"),
         ({"memory_budget": "plenty"}, 'such as "5 GB"'),
         ({"memory_budget": -1}, 'such as "5 GB"'),
         ({"quality": "good"}, '"default" or "best"'),
-        ({"quality": "best", "load_in_low_bit": "nf4"}, "need int3, int4, int5 or int6"),
-        ({"calibration": [PROSE], "load_in_low_bit": "nf4"}, "calibration needs int3"),
+        ({"quality": "best", "load_in_low_bit": "nf4"}, "need int2, int3, int4, int5 or int6"),
+        ({"calibration": [PROSE], "load_in_low_bit": "nf4"}, "calibration needs int2"),
         ({"calibration": ["Too short."]}, "ends after 10 tokens, at Text 1"),
         ({"layer_formats": {"mlq": "int3"}}, "'mlq', which matches no weight"),
-        ({"layer_formats": {"mlp": "int2"}}, "Unknown low-bit format 'int2'"),
+        ({"layer_formats": {"mlp": "int1"}}, "Unknown low-bit format 'int1'"),
         ({"quality": "best", "load_in_4bit": False}, "quality applies to low-bit loads"),
     ],
 )

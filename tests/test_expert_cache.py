@@ -37,7 +37,7 @@ class Mixture:
     """One op, with the CPU's routing, so that only the experts can cause a difference."""
 
     def __init__(self, **settings):
-        self.op, self.layout = routed_experts(**settings), Layout(False)
+        self.op, self.layout = routed_experts(**settings), Layout()
         self.route = ops.Route(Slice(0, 200, self.op.experts.count), self.op.routing, True)
         self.on_cpu = program_of([Segment([self.route, self.op], HOST)], self.layout)
 

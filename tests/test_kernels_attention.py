@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tiny import relative_error
 
 from lowbit_llm.kernels import attention as kernels
 from lowbit_llm.kernels.pages import Pages, PageShape
@@ -64,10 +65,43 @@ def test_matches_the_reference_and_ignores_chunks_and_threads(
         assert torch.equal(alone[0], together[token])
 
 
-@pytest.mark.filterwarnings("ignore:This model has keys")
-@pytest.mark.parametrize("int8", [False, True])
-def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8):
-    pages, states = Pages(PageShape(1, 1, 64, int8)), torch.randn(10, 1, 64)
+@given(
+    sizes=st.sampled_from([(64, 64), (128, 128), (192, 128)]),
+    group=st.sampled_from([1, 3, 16]),
+    past=st.sampled_from([0, 43, 64, 257, 600]),
+    tokens=st.sampled_from([1, 5, 7, 49, 70]),
+    window=st.sampled_from([0, 0, 24, 300]),
+    bits=st.sampled_from([4, 8]),
+)
+def test_attention_in_integers(isa, sizes, group, past, tokens, window, bits):
+    shape, length = PageShape(2, 2, sizes[0], False, sizes[1], packed_bits=bits), past + tokens
+    pages, in_torch = Pages(shape), Pages(shape)
+    given_states = [torch.randn(length, 2, size) for size in sizes]
+    queries, options = 2 * torch.randn(tokens, 2 * group, sizes[0]), (sizes[0] ** -0.5, window, 0)
+    kernels.append([pages], 1, [0], [length], *given_states)
+    in_torch.reserve(0, length, 0)
+    in_torch.write(1, 0, *given_states)
+    cached = [pages.read(1, length, field) for field in (0, 1)]
+    for field, states in enumerate(each.transpose(0, 1) for each in given_states):
+        assert relative_error(cached[field], states) < (0.13 if bits == 4 else 0.008)
+        assert torch.equal(cached[field], shape.as_stored(states, field))
+
+    together = kernels.attend([pages], 1, [past], [tokens], queries, *options)
+    # Queries and the softmax's weights are rounded to int8.
+    assert relative_error(together, reference_attention(queries, *cached, *options)) < 0.025
+    shape.clear_after(in_torch.pages[-1], length)
+    for threads, token in ((1, 0), (2, tokens // 2), (5, tokens - 1)):
+        torch.set_num_threads(threads)
+        alone = kernels.attend(
+            [in_torch], 1, [past + token], [1], queries[token : token + 1], *options
+        )
+        assert torch.equal(alone[0], together[token])
+
+
+@pytest.mark.filterwarnings("ignore:This model has")
+@pytest.mark.parametrize("int8, bits", [(False, 0), (True, 0), (False, 4), (False, 8)])
+def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8, bits):
+    pages, states = Pages(PageShape(1, 1, 64, int8, packed_bits=bits)), torch.randn(10, 1, 64)
     kernels.append([pages], 0, [0], [10], states, states)
     clean = kernels.attend([pages], 0, [0], [10], states, 0.1)
     garbage = torch.full((54, 1, 64), float("nan"))
@@ -83,8 +117,9 @@ def test_huge_keys_saturate_instead_of_becoming_infinite(isa):
 
 
 @pytest.mark.parametrize("place", [0, 63])
-def test_an_int8_cache_keeps_a_nan(isa, place):
-    pages, states = Pages(PageShape(1, 1, 64, True)), torch.ones(1, 1, 64)
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_an_integer_cache_keeps_a_nan(isa, place, bits):
+    pages, states = Pages(PageShape(1, 1, 64, not bits, packed_bits=bits)), torch.ones(1, 1, 64)
     states[0, 0, place] = torch.nan
     kernels.append([pages], 0, [0], [1], states, states)
     assert pages.read(0, 1, 1)[0, 0, place].isnan()

@@ -14,12 +14,13 @@ from lowbit_llm.kernels import matrix as kernels
 from lowbit_llm.kernels.library import active_isa, supported_isas
 from lowbit_llm.kernels.structs import ScaleType
 from lowbit_llm.nn.sources import RoundedSource
-from lowbit_llm.quantize.feedback import feedback_coefficients
+from lowbit_llm.quantize.feedback import SecondMoments
 from lowbit_llm.quantize.rounding import choose_input_scale, pack
 
 # Relative error on Gaussian weights. No 16-level quantizer with one scale gets below 0.075.
 ERRORS = {
     "int4": 0.083,
+    "int2": 0.34,
     "int3": 0.17,
     "int5": 0.046,
     "int6": 0.023,  # plain rounding gives 2.6 / 32 / sqrt(12) = 0.0235
@@ -116,12 +117,15 @@ def test_every_stored_format_keeps_its_values(isa, name, rows, columns, ordered)
         assert torch.equal(kernels.linear(weight.to_struct(), inputs[:tokens]), expected[:tokens])
 
 
-@pytest.mark.parametrize("name", ["int3", "int4", "int5", "int6"])
+@pytest.mark.parametrize("name", ["int2", "int3", "int4", "int5", "int6"])
 def test_feedback_is_the_plain_recurrence_and_lowers_the_output_error(isa, name):
     format, weights = FORMATS[name], torch.randn(24, 150)
     inputs = torch.randn(4000, 20) @ torch.randn(20, 150) + torch.randn(4000, 150)
     scale = choose_input_scale([[[weights]]], format, inputs.square().mean(0))
-    feedback = feedback_coefficients(inputs, scale)
+    moments = SecondMoments(150)
+    for batch in inputs.split(1500):
+        moments.add(batch)
+    feedback = moments.feedback_coefficients(scale)
     fed, plain = (pack([[weights]], format, scale, feedback=each) for each in (feedback, None))
     errors = [relative_error(inputs @ decode(each).T, inputs @ weights.T) for each in (fed, plain)]
     assert errors[0] < 0.6 * errors[1]

@@ -133,10 +133,10 @@ def test_a_nan_weight_is_named_and_the_model_is_left_whole():
     [
         (
             {"load_in_low_bit": "int2"},
-            "int4, int3, int5, int6, int8, sym_int4, asym_int4, nf4, sym_int8",
+            "int4, int3, int2, int5, int6, int8, sym_int4, asym_int4, nf4, sym_int8",
         ),
         ({"load_in_4bit": True, "optimize_model": "yes"}, "True, False or"),
-        ({"load_in_4bit": True, "kv_cache": "int4"}, "kv_cache must be"),
+        ({"load_in_4bit": True, "kv_cache": "int3"}, "kv_cache must be"),
         ({"load_in_4bit": True, "kv_cache": "int8", "optimize_model": False}, "kv_cache needs"),
         ({"load_in_4bit": True, "modules_to_not_convert": ["lm_haed"]}, "lm_haed"),
         ({"load_in_4bit": True, "device_map": {"lm_head": "cpu"}}, "does not give any device"),

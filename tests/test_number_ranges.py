@@ -1,5 +1,6 @@
 """Numbers that the cache cannot hold give a warning, and NaN logits an error."""
 
+import copy
 import warnings
 
 import pytest
@@ -43,7 +44,11 @@ def test_values_outside_float16_warn_and_the_named_remedy_works(model_type, fact
 @torch.no_grad()
 def test_outliers_in_int8_keys_warn(model_type, parameter):
     model = float_model(model_type)
-    model.model.layers[1].self_attn.get_parameter(parameter)[31] = 300
+    model.model.layers[1].self_attn.get_parameter(parameter)[31] = 60
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # the rotation spreads it
+        run(converted(copy.deepcopy(model), kv_cache="int8"))
+    model.model.layers[1].self_attn.get_parameter(parameter)[31] = 3000
     with pytest.warns(UserWarning, match='outliers.*kv_cache="int8"'):
         run(converted(model, kv_cache="int8"))
 

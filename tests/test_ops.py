@@ -21,6 +21,7 @@ from lowbit_llm.state.program_state import Advance, ProgramState
 MODELS = {
     "gemma2": {},
     "glm4": {"kv_cache": "int8"},
+    "qwen3": {"kv_cache": "int4"},
     "qwen3_5_moe_text": {"modules_to_not_convert": ["in_proj_a"]},
     "glm_moe_dsa": {"kv_cache": "int8"},
     "qwen4_moe_text": {},
@@ -132,7 +133,7 @@ def test_experts_cannot_be_given_numbers_that_no_router_chose(models):
 @pytest.mark.parametrize("activation", structs.Activation)
 def test_every_activation(isa, activation):
     source, gate, output = Slice(0, 0, 3 * 37).split(37, 37, 37)
-    op, layout = ops.Combine(source, gate, output, activation=activation), Layout(False)
+    op, layout = ops.Combine(source, gate, output, activation=activation), Layout()
     twin = TwinStep({0: torch.randn(9, 3 * 37) * torch.logspace(-4, 1.5, 9)[:, None]})
     actual, span = twin.buffers[0].clone(), Span(Advance(ProgramState(layout), 9), 0, 9, 9)
     NativeProgram([Segment([op])], layout).run([span], RotaryTables([]), hidden=actual)

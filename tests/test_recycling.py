@@ -41,7 +41,7 @@ def test_memory_from_inference_mode_is_writable_outside_it(kept):
     assert recycled_bytes(64).fill_(3).sum() == 192
 
 
-@pytest.mark.parametrize("kv_cache", ["float16", "int8"])
+@pytest.mark.parametrize("kv_cache", ["float16", "int8", "int4"])
 def test_what_an_earlier_cache_left_changes_no_bit(kept, kv_cache):
     model, ids = low_bit_model("llama", kv_cache=kv_cache), random_ids(1, 70)
     expected = model(ids).logits

@@ -45,7 +45,7 @@ def check_feed(model, length, left, right, sizes, threads):
 @given(
     feed=feeds(270),
     threads=st.sampled_from([1, 2, 5]),
-    kv_cache=st.sampled_from(["float16", "int8"]),
+    kv_cache=st.sampled_from(["float16", "int8", "int4"]),
 )
 def test_tiny_models(isa, family, feed, threads, kv_cache):
     check_feed(cached_model(family, kv_cache), *feed, threads)

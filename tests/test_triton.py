@@ -101,7 +101,7 @@ def dot_of_bytes(left, right, total):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 19, 70])
-@pytest.mark.parametrize("name", ["int4", "int3", "int5", "q2_k", "q4_k", "q6_k", "sym_int8"])
+@pytest.mark.parametrize("name", ["int4", "int2", "int3", "int5", "q2_k", "q4_k", "sym_int8"])
 def test_every_tile_has_the_bits_of_its_twin_on_the_cpu(device, monkeypatch, name, tokens):
     if not HAS_GPU:
         monkeypatch.setattr(triton_kernels, "permute_bytes", permuted_bytes)
@@ -119,7 +119,7 @@ def test_every_tile_has_the_bits_of_its_twin_on_the_cpu(device, monkeypatch, nam
 def test_experts_have_the_bits_of_their_twin_on_the_cpu(device, settings):
     if active_isa() == "portable":
         pytest.skip("these kernels round the exponential's products")
-    op, layout, results = routed_experts(**settings), Layout(False), []
+    op, layout, results = routed_experts(**settings), Layout(), []
     scores = Slice(0, 200, op.experts.count)
     rows, span = torch.randn(3, 200 + scores.size), Span(Advance(ProgramState(layout), 3), 0, 3, 3)
     for site in (HOST, Site(device, "triton")):
@@ -134,7 +134,7 @@ def test_experts_have_the_bits_of_their_twin_on_the_cpu(device, settings):
 
 
 def test_attention_has_the_same_bits_in_any_chunk_and_batch(device, monkeypatch):
-    layout = Layout(False, device=device)
+    layout = Layout(device=device)
     attention = dataclasses.replace(SAMPLES["grouped attention"]().attention, heads=2)
     spec = dataclasses.replace(attention.spec, kv_heads=1, head_size=16, window=70)
     attention = dataclasses.replace(attention, store=layout.add_kv(0, spec))
@@ -238,7 +238,7 @@ def test_a_graph_that_cannot_be_captured(device, monkeypatch):
 
     RecordedGraph.install(monkeypatch, device)
     monkeypatch.setattr(torch.cpu, "graph", refuse)
-    rows, layout = Slice(0, 0, 4), Layout(False)
+    rows, layout = Slice(0, 0, 4), Layout()
     doubling = [Segment([ops.Combine(rows, None, rows, True)], Site(device, "triton"))] * 2
 
     def run_three_times(program):

@@ -33,7 +33,7 @@ def rows(buffer, size):
 
 
 def attention(count, spec, int8=False, **settings):
-    return Attention(Layout(int8).add_kv(0, spec), count, 0.2, **settings)
+    return Attention(Layout("int8" if int8 else "float16").add_kv(0, spec), count, 0.2, **settings)
 
 
 def attend(count, spec, int8=False, sinks=False, latent=False, chosen=None, run=1, **settings):
@@ -59,19 +59,19 @@ def write_kv(spec, int8, pairing, norms=True):
 
 
 def choose_keys(run, weights):
-    store = Layout(False).add_kv(0, KV(1, 48, 0, index_run=run))
+    store = Layout().add_kv(0, KV(1, 48, 0, index_run=run))
     queries = Slice(3, 0, 3 * 48).heads(48)
     return ops.ChooseKeys(queries, rows(4, 48), rows(5, 3) if weights else None, store, rows(6, 7))
 
 
 def conv(taps, dilation=1, **settings):
-    store = Layout(False).add_recurrent(0, ConvHistory(50, (taps - 1) * dilation + 1))
+    store = Layout().add_recurrent(0, ConvHistory(50, (taps - 1) * dilation + 1))
     sources, weight = (heads(3, 2, 15), rows(4, 20)), torch.randn(50, 1, taps)
     return ops.Conv(sources, weight, store, rows(5, 50), dilation=dilation, **settings)
 
 
 def recurrence(kind, state, *settings):
-    store = Layout(False).add_recurrent(0, state(2, 48, 32))
+    store = Layout().add_recurrent(0, state(2, 48, 32))
     inputs = heads(3, 1, 48), heads(4, 1, 48), heads(5, 2, 32), heads(6, 2, 1)
     return kind(*inputs, torch.randn(2), torch.randn(2), store, heads(7, 2, 32), *settings)
 

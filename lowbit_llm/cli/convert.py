@@ -23,4 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = load_model(arguments, offload_folder=str(existing_folder(arguments.output)))
     model.save_low_bit(arguments.output)
     copy_pipeline(arguments.model, Path(arguments.output))
-    print(f"Saved {explain(model).nbytes / 1e6:,.1f} MB to {arguments.output}")
+    report = explain(model)
+    print(f"Saved {report.nbytes / 1e6:,.1f} MB to {arguments.output}")
+    if report.kl is not None:
+        print(f"KL from the float model: {report.kl:.3f}")

@@ -78,7 +78,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_fusion_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--kv-cache", choices=("float16", "int8"), help="default: float16")
+    parser.add_argument("--kv-cache", choices=("float16", "int8", "int4"), help="default: float16")
     parser.add_argument("--no-optimize", action="store_true", help="keep transformers' forwards")
 
 

@@ -47,7 +47,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
 @lru_cache(maxsize=None, typed=True)
 def constants(settings: Any) -> Any:
     """A named tuple for a kernel. Older Triton takes only wrapped fields for constants."""
-    return settings if _IS_INTERPRETED else type(settings)(*map(triton.language.constexpr, settings))
+    return (
+        settings if _IS_INTERPRETED else type(settings)(*map(triton.language.constexpr, settings))
+    )
 
 
 def made_current(device: torch.device) -> Any:

@@ -145,7 +145,7 @@ def quad_of_levels(lines, QUAD: tl.constexpr, L: tl.constexpr):
     """Four int8 levels in a word."""
     per_line: tl.constexpr = 4 if L.bits == 2 else 1 if L.bits > 5 else 2
     word = lines[QUAD // per_line]
-    if L.is_table and L.has_ptx:
+    if L.is_table and L.has_ptx and L.bits > 2:
         first, last = look_up_nibbles(word, L)
         levels = permute_bytes(first, last, 0x6420 + 0x1111 * (QUAD % 2))
     elif L.bits == 8:
@@ -155,7 +155,13 @@ def quad_of_levels(lines, QUAD: tl.constexpr, L: tl.constexpr):
         codes = word >> QUAD % per_line * (8 // per_line) & mask
         if L.bits == 5:
             codes |= (lines[4] >> QUAD & 0x01010101) << 4
-        levels = _look_up_bytes(codes, L) if L.is_table else (codes + L.first_levels) ^ ~0x7F7F7F7F
+        if not L.is_table:
+            levels = (codes + L.first_levels) ^ ~0x7F7F7F7F
+        elif L.has_ptx:
+            pairs = codes | codes >> 4
+            levels = permute_bytes(L.table_0, L.table_1, (pairs & 0xFF) | (pairs >> 8 & 0xFF00))
+        else:
+            levels = _look_up_bytes(codes, L)
     return levels
 
 

@@ -69,7 +69,7 @@ def _sums_by_quads(block, row, words, L: tl.constexpr, T: tl.constexpr):
             input_total = tl.zeros((T.groups, 1), tl.int32)
         if quad % L.step_quads == 0:
             lines = lines_of_codes(first + quad // L.step_quads * L.step_lines * 16, L)
-        if L.is_table:
+        if L.is_table and L.bits > 2:
             # A line's nibbles alternate between two quads. Inputs are fewer to put in that order.
             if quad % 2 == 0:
                 both = look_up_nibbles(lines[quad % L.step_quads // 2], L)

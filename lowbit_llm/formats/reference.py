@@ -3,19 +3,11 @@
 import torch
 import torch.nn.functional as F
 
+from ..kernels.packed_pages import rotate
 from ..kernels.structs import GROUP_SIZE
 from .packed import PackedWeight
 from .panels import from_panels
 from .table import NARROW_BOUND
-
-
-def rotate(values: torch.Tensor) -> torch.Tensor:
-    """Multiplies [..., 64] by the normalized Hadamard matrix, adding in the kernels' order."""
-    values = values / 8
-    for stride in (1, 2, 4, 8, 16, 32):
-        low, high = values.unflatten(-1, (-1, 2, stride)).unbind(-2)
-        values = torch.stack((low + high, low - high), dim=-2).flatten(-3)
-    return values
 
 
 def _in_input_order(weight: PackedWeight, values: torch.Tensor) -> torch.Tensor:

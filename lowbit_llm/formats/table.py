@@ -9,7 +9,7 @@ from ..kernels.structs import GROUP_SIZE, GROUPS_PER_FACTOR, PANEL_ROWS, Minimum
 NARROW_BOUND = 32
 # The inner loops that the kernels have: bits, whether levels are narrow, and parts.
 _LAYOUTS = {
-    *((bits, True, 1) for bits in (3, 4, 5, 6)),
+    *((bits, True, 1) for bits in (2, 3, 4, 5, 6)),
     *((bits, True, 2) for bits in (4, 5)),
     *((bits, True, 4) for bits in (2, 3, 4, 6)),
     *((bits, False, parts) for bits in (4, 8) for parts in (1, 2)),
@@ -106,6 +106,7 @@ def _with_signs(magnitudes: Sequence[int]) -> tuple[int, ...]:
 
 # Fitted to Gaussian groups, which is what rotation produces. Staying within +-32 lets AVX2 sum a
 # whole group in 16 bits, and rounds as well as a table twice as fine.
+_GAUSSIAN_2 = (-32, -11, 5, 24)
 _GAUSSIAN_3 = (-32, -20, -12, -5, 1, 8, 16, 26)
 _GAUSSIAN_4 = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29)
 # The NormalFloat quantiles (Dettmers et al., 2023), times 127.
@@ -120,6 +121,7 @@ FORMATS = {
     for format in (
         _rotated("int4", _GAUSSIAN_4, 0.9, 1.1),
         _rotated("int3", _GAUSSIAN_3, 0.92, 1.4),
+        _rotated("int2", _GAUSSIAN_2, 1.2, 2.1),
         _rotated("int5", _signed(5), 0.92, 1.08),
         _rotated("int6", _signed(6), 0.92, 1.02),
         _rotated("int8", _signed(8), 0.96, 1.0),

@@ -20,9 +20,9 @@ def use_pages(model: LanguageModel, cache: Any) -> None:
         adopt(cache, layout)
     elif (
         model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
-        or format == "int8"
+        or format != "float16"
     ):
-        page_plain_layers(cache, int8=format == "int8")
+        page_plain_layers(cache, format)
 
 
 def keep_whole_past(model: LanguageModel, cache: Cache) -> None:

@@ -1,15 +1,15 @@
 """What this package keeps with a model beside its modules, and what it expects of one."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
 
 from ..checkpoints.origin import Origin
+from ..kernels.pages import CacheFormat
 from ..nn.extend import Transient
 
-CacheFormat = Literal["float16", "int8"]
 Value = TypeVar("Value")
 
 

@@ -21,6 +21,7 @@ def _describe(
         raise ValueError(f"cache layer {layer} of {shape.layers}, or window {window}, is invalid")
     window = min(window, 2**31 - 1)
     cache = {"int8_cache": shape.int8, "keys_by_token": shape.keys_by_token, "cache_layer": layer}
+    cache["packed_bits"] = shape.packed_bits
     return structs.Attention(
         heads, shape.kv_heads, *shape.sizes, window, scale=scale, soft_cap=soft_cap, **cache
     )

@@ -23,7 +23,7 @@ _CACHE_WARNINGS = {
     "float16 KV cache, so its results "
     'may be wrong. Load it with kv_cache="int8", which scales each head, or optimize_model=False.',
     Status.KEY_OUTLIERS: "This model has outliers in its keys, beside which "
-    'kv_cache="int8" loses the other values, '
+    'kv_cache="int8" or "int4" loses the other values, '
     "so its results may be wrong. Load it without that option.",
 }
 _HUGE_BYTES = 4 << 20

@@ -1,15 +1,18 @@
 """The memory of a KV cache, as the kernels address it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from . import structs
+from . import packed_pages, structs
+from .packed_pages import Rounded
 from .recycling import recycled_bytes
 from .structs import PAGE_TOKENS
 
 CPU = torch.device("cpu")
+CacheFormat = Literal["float16", "int8", "int4"]
 # Each is called with a shared page and its new copy. Other ranks then copy theirs.
 copy_listeners: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
@@ -25,6 +28,7 @@ class PageShape(NamedTuple):
     keys_by_token: bool = False
     # An indexer's page has no values, and one key for each run of so many tokens.
     index_run: int = 0
+    packed_bits: int = 0  # 4 or 8 for attention in integers, and then not `int8`
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -37,6 +41,8 @@ class PageShape(NamedTuple):
             if size % 16 or not 0 < size <= structs.MAX_HEAD_SIZE:
                 most = structs.MAX_HEAD_SIZE
                 return f"its head size, {size}, is not a multiple of 16 up to {most}"
+            if self.packed_bits and (size % structs.GROUP_SIZE or self.packed_bits not in (4, 8)):
+                return f"its heads of {size} cannot be packed in {self.packed_bits} bits"
         return None
 
     @property
@@ -47,6 +53,10 @@ class PageShape(NamedTuple):
     def nbytes(self) -> int:
         if self.index_run:
             return self.layers * 2 * self.head_size * self.index_slots
+        if self.packed_bits:
+            return (
+                self.layers * self.kv_heads * packed_pages.head_bytes(self.sizes, self.packed_bits)
+            )
         head_bytes = sum(self.sizes) + 8 if self.int8 else 2 * sum(self.sizes)
         return PAGE_TOKENS * self.layers * self.kv_heads * head_bytes
 
@@ -71,10 +81,29 @@ class PageShape(NamedTuple):
             return [keys, values]
         return [keys, values, *heads[..., end:].view(torch.float32)[..., None].chunk(2, -2)]
 
+    def as_stored(self, states: torch.Tensor, field: int) -> torch.Tensor:
+        """Keys (field 0) or values (field 1) [..., size], as they come back out of a page."""
+        if self.packed_bits:
+            return Rounded.of(states, field, self.packed_bits).states()
+        if not self.int8:
+            return states.half().float()
+        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return (states / step).round() * step
+
+    @contextmanager
+    def editing(self, heads: torch.Tensor, field: int) -> Iterator[Rounded]:
+        """Unpacks the field of some of a packed page's heads, and then packs it again."""
+        rounded = packed_pages.unpack(heads, self.sizes, self.packed_bits, field)
+        yield rounded
+        packed_pages.pack(heads, self.sizes, self.packed_bits, field, rounded)
+
     def clear_after(self, page: torch.Tensor, length: int) -> None:
         """Zeroes the unused slots of the last page of `length` tokens."""
         run, start = self.index_run or 1, (length - 1) // PAGE_TOKENS * PAGE_TOKENS
-        for field in self.fields(page):
+        for index in (0, 1) if self.packed_bits else ():
+            with self.editing(page.view(self.layers * self.kv_heads, -1), index) as (levels, steps):
+                levels[:, length - start :] = steps[:, length - start :] = 0
+        for field in () if self.packed_bits else self.fields(page):
             field[:, :, length // run - start // run :] = 0
 
 
@@ -172,10 +201,13 @@ class Pages:
         values = torch.zeros(sizes, dtype=torch.float32, device=self.device)
         held = (page for page in self.pages[: -(-tokens // PAGE_TOKENS)] if page is not None)
         if parts := [page[layer * share : (layer + 1) * share] for page in held]:
-            fields = shape._replace(layers=len(parts)).fields(torch.cat(parts))
-            stored = (
-                fields[field].float() * fields[2 + field] if shape.int8 else fields[field].float()
-            )
+            if shape.packed_bits:
+                heads = torch.cat(parts).view(len(parts) * shape.kv_heads, -1)
+                rounded = packed_pages.unpack(heads, shape.sizes, shape.packed_bits, field)
+                stored = rounded.states().unflatten(0, (len(parts), -1))
+            else:
+                fields = shape._replace(layers=len(parts)).fields(torch.cat(parts))
+                stored = fields[field].float() * (fields[2 + field] if shape.int8 else 1)
             if shape.index_run:
                 stored = stored.repeat_interleave(shape.index_run, 2)[:, :, :PAGE_TOKENS]
             values = torch.cat((values, stored.transpose(0, 1).flatten(1, 2)), dim=1)
@@ -183,6 +215,8 @@ class Pages:
 
     def write(self, layer: int, past: int, *new: torch.Tensor) -> None:
         """Rounds keys and any values [tokens, kv_heads, size] into reserved pages, in torch."""
+        if self.shape.packed_bits:
+            return self._write_packed(layer, past, *new)
         if self.shape.int8:
             scales = [each.abs().amax(-1, keepdim=True) / 127 for each in new]
             pairs = zip(new, scales, strict=True)
@@ -198,3 +232,20 @@ class Pages:
             for field, values in zip(self.shape.fields(page), stored + scales, strict=True):
                 own = values[first - past : stop - past : run].transpose(0, 1)
                 field[layer, :, first % PAGE_TOKENS // run :][:, : own.shape[1]] = own
+        return None
+
+    def _write_packed(self, layer: int, past: int, *new: torch.Tensor) -> None:
+        shape, end = self.shape, past + len(new[0])
+        for start in range(past - past % PAGE_TOKENS, end, PAGE_TOKENS):
+            first, stop = max(past, start), min(end, start + PAGE_TOKENS)
+            page = self.pages[start // PAGE_TOKENS]
+            assert page is not None
+            for field, states in enumerate(new):
+                own = states[first - past : stop - past].transpose(0, 1)
+                with shape.editing(
+                    page.view(shape.layers, shape.kv_heads, -1)[layer], field
+                ) as old:
+                    for part, given in zip(
+                        old, Rounded.of(own, field, shape.packed_bits), strict=True
+                    ):
+                        part[:, first - start : stop - start] = given

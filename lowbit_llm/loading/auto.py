@@ -122,12 +122,12 @@ class _LowBitAuto:
             pretrained_model_name_or_path: A hub name, a folder or a GGUF file. A checkpoint that
                 another program quantized keeps its values; formats apply to its float weights.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
-            load_in_low_bit: "int3" to "int6", "int8", "sym_int4", "asym_int4", "nf4" or "sym_int8".
+            load_in_low_bit: "int2" to "int6", "int8", "sym_int4", "asym_int4", "nf4" or "sym_int8".
                 It wins over `load_in_4bit`. With neither, a float model loads in float.
             optimize_model: True, the default for low-bit models, fuses the layers that can be.
                 False keeps transformers' forwards. "require" raises if a layer cannot be fused.
             modules_to_not_convert: Modules whose names contain one of these strings stay in float.
-            kv_cache: "float16" (the default) or "int8", which halves the cache.
+            kv_cache: "float16" (the default), "int8" or "int4", which are smaller and faster.
             tokenizer: Used to calibrate, and saved with the model, in place of the checkpoint's.
             calibration: Text like the model's work to come: a text or JSON Lines file, or a list
                 of strings and chats.

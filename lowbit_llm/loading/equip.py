@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -134,8 +134,8 @@ def put_floats_first(module: nn.Module) -> bool:
 def check_options(optimize: Optimize, kv_cache: CacheFormat | None) -> None:
     if not isinstance(optimize, bool) and optimize != "require":
         raise ValueError(f'optimize_model must be True, False or "require", not {optimize!r}.')
-    if kv_cache not in (None, "float16", "int8"):
-        raise ValueError(f'kv_cache must be "float16" or "int8", not {kv_cache!r}.')
+    if kv_cache not in (None, *get_args(CacheFormat)):
+        raise ValueError(f'kv_cache must be "float16", "int8" or "int4", not {kv_cache!r}.')
     if kv_cache is not None and not optimize:
         raise ValueError("kv_cache needs a low-bit model with optimize_model=True.")
 
@@ -166,7 +166,7 @@ def equip(
         extend(model, FastGeneration)
         extend(model, ChatMethods, override=False)
     if optimize and origin is not None:
-        fuse(model, int8_cache=kv_cache == "int8", strict=optimize == "require")
+        fuse(model, kv_cache or "float16", strict=optimize == "require")
     if isinstance(runtime.ranks, Ranks):
         split_model(model, runtime.ranks)
     probe_devices(model)

@@ -74,6 +74,7 @@ class Report:
     layers: tuple[LayerReport, ...]
     devices: tuple[tuple[str, int], ...] = ()  # each with the bytes of its parameters
     expert_cache: ExpertCacheReport | None = None
+    kl: float | None = None  # from the float model, as measured when a memory_budget was filled
 
     def __repr__(self) -> str:
         lines = [
@@ -84,6 +85,7 @@ class Report:
         for weight in self.weights:
             sizes[weight.format] += 0 if weight.tied_to else weight.nbytes
         lines += [f"  {format}: {size / 1e6:,.1f} MB" for format, size in sizes.most_common()]
+        lines += [] if self.kl is None else [f"  KL from the float model: {self.kl:.3f}"]
         if any(device != "cpu" for device, _ in self.devices):
             lines.append("Placement")
             lines += [f"  {device}: {size / 1e6:,.1f} MB" for device, size in self.devices]
@@ -197,6 +199,7 @@ def _report_expert_cache(model: nn.Module) -> ExpertCacheReport | None:
 
 def explain(model: nn.Module) -> Report:
     """Formats, bytes, and the path of each layer with its reason. Print it, or read its fields."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
     return Report(
         instruction_set=active_isa(),
         threads=thread_count(),
@@ -206,4 +209,5 @@ def explain(model: nn.Module) -> Report:
         layers=tuple(explain_layers(model)),
         devices=_report_devices(model),
         expert_cache=_report_expert_cache(model),
+        kl=(getattr(settings, "calibration", None) or {}).get("kl"),
     )

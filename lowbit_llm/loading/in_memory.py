@@ -50,7 +50,7 @@ def optimize_model(
         modules_to_not_convert: Modules whose names contain one of these strings stay in float.
         tokenizer: Encodes the calibration text, and is saved with the model. Without it, "int4"
             warns and calibrates on random tokens.
-        kv_cache: "float16" (the default) or "int8".
+        kv_cache: "float16" (the default), "int8" or "int4".
         calibration, quality, layer_formats, memory_budget: As for `from_pretrained`.
     """
     if not isinstance(model, nn.Module):

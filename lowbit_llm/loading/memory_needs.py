@@ -79,7 +79,7 @@ def _cache_bytes(op: Any, tokens: int) -> int:
     if isinstance(op, ops.WriteKV | ops.ChooseKeys):
         spec = (op.attention if isinstance(op, ops.WriteKV) else op).store.spec
         kept = min(tokens, spec.window + MOE_CHUNK_TOKENS) if spec.window else tokens
-        return int(kept * spec.page_shape(1, int8=False).token_bytes)
+        return int(kept * spec.page_shape(1).token_bytes)
     # A step reads one recurrent state and writes another.
     return 2 * 4 * op.store.spec.state_floats if isinstance(op, _RECURRENT) else 0
 
@@ -132,7 +132,7 @@ class Needs:
         described = {
             builder.roots[""]: builder.ops
             for _, decoder, family in find_decoders(model)
-            for builder in build_layers(Common(family, decoder.config, decoder, Layout(False)))
+            for builder in build_layers(Common(family, decoder.config, decoder, Layout()))
             if builder.is_complete
         }
         widths: dict[int, int] = {}

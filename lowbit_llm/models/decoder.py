@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 from transformers.utils import logging
 
 from ..kernels.memory import return_freed_memory
+from ..kernels.pages import CacheFormat
 from ..nn.batch_state import BatchState
 from ..nn.cache import adopt, disown
 from ..nn.cache_argument import CACHE_ARGUMENT
@@ -93,7 +94,7 @@ class Fusion:
     """What a fused decoder keeps beside its modules."""
 
     family: Family
-    int8_cache: bool
+    cache_format: CacheFormat
     strict: bool = False  # a kernel that fails its check is an error
     plan: Transient = field(default_factory=Transient)
     last_reasons: Transient = field(default_factory=Transient)  # by layer; None where it was fused
@@ -111,7 +112,7 @@ class FusedDecoder(nn.Module):
         fusion = self._lowbit_fusion
         plan = fusion.plan.value
         if plan is None or not plan.fits(self.config):
-            layout = Layout(fusion.int8_cache)
+            layout = Layout(fusion.cache_format)
             plan = fusion.plan.value = DecoderPlan(self, fusion.family, layout, fusion.strict)
         return plan  # type: ignore[no-any-return]
 

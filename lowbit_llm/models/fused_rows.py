@@ -28,7 +28,7 @@ from .watch import Watch
 
 Describe = Callable[[Builder, Any], Pending]
 
-_STATELESS = Layout(int8=False)
+_STATELESS = Layout()
 
 
 def output_segment(common: Common, module: nn.Module, describe: Describe) -> Segment:
@@ -61,7 +61,7 @@ class FusedRows(nn.Module):
         fusion = self._lowbit_rows
         if fusion.built.value is None or not all(w.is_unchanged() for w in fusion.built.value[0]):
             watch, program = Watch(), None
-            common = Common(fusion.family, fusion.config, None, Layout(int8=False), watch)
+            common = Common(fusion.family, fusion.config, None, Layout(), watch)
             watch.add(self)
             with suppress(ValueError):
                 segment = output_segment(common, self, fusion.family.ending)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..kernels.pages import CacheFormat
 from ..nn.extend import extend, restore
 from ..nn.same_bits import SameBitsLinear
 from . import find_family
@@ -37,10 +38,10 @@ def is_assistant(model: nn.Module | None) -> bool:
     return model_type in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def fuse(model: nn.Module, int8_cache: bool, strict: bool = False) -> None:
+def fuse(model: nn.Module, cache_format: CacheFormat = "float16", strict: bool = False) -> None:
     for _, decoder, family in [] if is_assistant(model) else list(find_decoders(model)):
         extend(decoder, FusedDecoder)
-        decoder._lowbit_fusion = Fusion(family, int8_cache, strict)
+        decoder._lowbit_fusion = Fusion(family, cache_format, strict)
         for layer in decoder.get_submodule(family.layers):
             extend(layer, FusedLayer)
         for module in map(decoder.get_submodule, (family.final, *family.outer_norms)):

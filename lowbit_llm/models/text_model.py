@@ -96,7 +96,7 @@ class TextModel:
         family, head = self.plan.family, Watched(self.head, "head", None)
         is_plain = _acts_as(self._final, FusedRows) and _acts_as(self.head, LowBitLinear)
         if is_plain and not family.before_head:
-            common = Common(family, self.decoder.config, None, Layout(int8=False))
+            common = Common(family, self.decoder.config, None, Layout())
             with suppress(ValueError):
                 return [
                     output_segment(

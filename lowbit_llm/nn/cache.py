@@ -12,6 +12,7 @@ from transformers.cache_utils import (
 )
 
 from ..kernels import attention as kernels
+from ..kernels.pages import CacheFormat
 from ..state.layout import KV, Layout
 from .batch_state import BatchState
 from .batch_view import BatchView
@@ -91,8 +92,8 @@ class PagedLayer(BatchView, CacheLayerMixin):
     """One layer's keys and values, if it has any. `deepcopy` shares their pages."""
 
     @classmethod
-    def alone(cls, kv_heads: int, head_size: int, int8: bool) -> "PagedLayer":
-        return cls(BatchState(Layout.of_one_layer(KV(kv_heads, head_size, 0), int8)), 0)
+    def alone(cls, kv_heads: int, head_size: int, format: CacheFormat) -> "PagedLayer":
+        return cls(BatchState(Layout.of_one_layer(KV(kv_heads, head_size, 0), format)), 0)
 
     @property
     def keys(self) -> torch.Tensor | None:
@@ -135,21 +136,21 @@ class PagedLayer(BatchView, CacheLayerMixin):
 class PagedOnFirstUse(DynamicLayer):
     """For models outside the fused families, whose first keys tell whether pages can hold them."""
 
-    def __init__(self, int8: bool) -> None:
+    def __init__(self, format: CacheFormat) -> None:
         super().__init__()
-        self.int8 = int8
+        self.format = format
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        paged = PagedLayer.alone(key_states.shape[1], key_states.shape[-1], self.int8)
+        paged = PagedLayer.alone(key_states.shape[1], key_states.shape[-1], self.format)
         alike = key_states.dim() == 4 and key_states.shape == value_states.shape
         layer: CacheLayerMixin
         if alike and paged.batch.layout.problem is None and key_states.is_cpu:
             layer = paged
-        elif self.int8:
+        elif self.format != "float16":
             raise ValueError(
-                f'kv_cache="int8" cannot hold this model\'s keys of shape '
+                f'kv_cache="{self.format}" cannot hold this model\'s keys of shape '
                 f"{tuple(key_states.shape)}. Load the model without it."
             )
         else:
@@ -210,8 +211,8 @@ def disown(cache: Cache, config: Any, reason: str) -> None:
     cache.layers = DynamicCache(config=config).layers
 
 
-def page_plain_layers(cache: Cache, int8: bool) -> None:
+def page_plain_layers(cache: Cache, format: CacheFormat) -> None:
     """Lets the full-attention layers of a new DynamicCache become paged."""
     cache.layers = [
-        PagedOnFirstUse(int8) if type(layer) is DynamicLayer else layer for layer in cache.layers
+        PagedOnFirstUse(format) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]

@@ -219,7 +219,7 @@ class ChooseKeys(Op):
     destination: Slice
 
     run = property(lambda self: self.store.spec.index_run)
-    slots = property(lambda self: self.store.spec.page_shape(1, False).index_slots)
+    slots = property(lambda self: self.store.spec.page_shape(1).index_slots)
     pool = property(lambda self: self.store.pool_on_device)
     cache_layer = property(lambda self: self.store.index_in_pool)
 

@@ -130,7 +130,8 @@ class Attention:
     value_size = property(lambda self: self.spec.value_size or self.spec.head_size)
     window = property(lambda self: self.spec.window)
     keys_by_token = property(lambda self: self.spec.keys_by_token)
-    int8_cache = property(lambda self: self.store.int8)
+    int8_cache = property(lambda self: self.store.shape.int8)
+    packed_bits = property(lambda self: self.store.shape.packed_bits)
     pool = property(lambda self: self.store.pool_on_device)
     cache_layer = property(lambda self: self.store.index_in_pool)
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ..formats import PackedWeight, reference
+from ..kernels import packed_pages
 from ..kernels.experts import padded_rows
 from ..kernels.structs import Activation, NormKind, Pairing
 from ..state.layout import DeltaState, KVPlace, RecurrentPlace
@@ -60,8 +61,7 @@ class TwinStep:
     def cache(self, place: KVPlace, *fields: torch.Tensor) -> None:
         """Appends keys and any values, [tokens, heads, size]."""
         for index, new in enumerate(fields):
-            scale = new.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-            new = (new / scale).round() * scale if place.int8 else new.half().float()
+            new = place.shape.as_stored(new, index)
             self.stores[place, index] = torch.cat((self.stores.get((place, index), new[:0]), new))
 
     def cached(self, place: KVPlace, field: int) -> torch.Tensor:
@@ -259,7 +259,8 @@ def _attend(op: ops.Attend, step: TwinStep) -> None:
     if op.value_queries:
         queries = torch.cat((queries, step.heads(op.value_queries)), dim=-1)
         keys, values = torch.cat((keys, values), dim=-1), keys
-    queries = queries.unflatten(1, (attention.kv_heads, -1))
+    queries, bits = queries.unflatten(1, (attention.kv_heads, -1)), attention.packed_bits
+    queries = packed_pages.rounded_queries(queries) if bits else queries
     scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * attention.scale
     if attention.soft_cap:
         scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
@@ -269,7 +270,11 @@ def _attend(op: ops.Attend, step: TwinStep) -> None:
         sinks = op.sinks.view(attention.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
         scores = torch.cat((scores, sinks), dim=-1)
     weights = scores.softmax(-1)[..., : len(keys)]
-    step.write(op.destination, torch.einsum("hgqk,khd->qhgd", weights, values))
+    if bits:
+        sums = packed_pages.weighted_sum(weights, values.transpose(0, 1)[:, None], bits)
+        step.write(op.destination, sums.permute(2, 0, 1, 3))
+    else:
+        step.write(op.destination, torch.einsum("hgqk,khd->qhgd", weights, values))
 
 
 @run_twin.register

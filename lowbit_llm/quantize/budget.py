@@ -17,7 +17,7 @@ from ..nn.packed_module import HoldsPacked
 from .weight import Weight
 
 # The mean squared error of each format on Gaussian weights, which rotation makes of all.
-_LADDER = {"int3": 0.0275, "int4": 0.0066, "int5": 0.0021, "int6": 0.0005}
+_LADDER = {"int2": 0.106, "int3": 0.0275, "int4": 0.0066, "int5": 0.0021, "int6": 0.0005}
 
 
 def _row_power(weight: PackedWeight) -> torch.Tensor:
@@ -79,11 +79,11 @@ def measure_sensitivity(draft: Any, calls: Iterable[dict[str, torch.Tensor]]) ->
 
 
 def least_bytes(weights: list[Weight]) -> int:
-    return sum(w.packed_bytes(w.format if w.is_pinned else FORMATS["int3"]) for w in weights)
+    return sum(w.packed_bytes(w.format if w.is_pinned else FORMATS["int2"]) for w in weights)
 
 
 def fit_formats(weights: list[Weight], sensitivity: dict[Weight, float], budget: int) -> None:
-    """From 3 bits up, gives a bit to whichever weight gains most per byte, while any fits."""
+    """From 2 bits up, gives a bit to whichever weight gains most per byte, while any fits."""
     formats, errors = [FORMATS[name] for name in _LADDER], list(_LADDER.values())
     steps: list[tuple[float, int, int, int]] = []
 

@@ -32,6 +32,7 @@ class LowBitConfig(QuantizationConfigMixin):
 
     `format` is None if the checkpoint's own rounding was kept and nothing else was rounded.
     `calibration` gives the source, length and digest of the text, but never the text itself.
+    After a `memory_budget`, its "kl" is the divergence from the float model on another text.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class LowBitConfig(QuantizationConfigMixin):
 
     def require_calibrated_format(self, needers: str) -> None:
         if self.format is None or not find_format(self.format).rotated:
-            raise ValueError(f"{needers} int3, int4, int5 or int6, not {self.format}.")
+            raise ValueError(f"{needers} int2, int3, int4, int5 or int6, not {self.format}.")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ from ..nn.sources import ComputedSource, Source
 from .budget import fit_formats, least_bytes, measure_sensitivity
 from .calibration import built_in_ids, call_inputs, own_window, takes_text
 from .config import LowBitConfig
+from .divergence import Divergence
 from .one_pass import OnePass
 from .own_text import write_windows
 from .rounding import not_finite_error, require_finite
@@ -34,7 +35,10 @@ from .weight import Weight
 _WINDOW_TOKENS = 512
 # Channel sizes show in a few tokens. Their correlations need several times a layer's width.
 _TOKENS = {"default": 2048, "best": 16384}
-_SENSITIVITY_WINDOWS, _SENSITIVITY_TOKENS = 12, 192
+_BATCH_TOKENS = 2048
+_SENSITIVITY_TOKENS, _SENSITIVITY_WINDOW = 2304, 192
+# A backward pass keeps about each weight's inputs and outputs, and gets this much for them.
+_BACKWARD_FLOATS = 1 << 28
 # Decoding slows in proportion to the bytes.
 _BEST_GROWTH = 1.025
 # Weights that stay in float are worth a warning from this share of all, or this many.
@@ -143,6 +147,11 @@ def _users_windows(
     return torch.stack([w for w in to_windows(documents, tokenizer, size, most) if len(w) == size])
 
 
+def _batches(model: Any, ids: torch.Tensor | None) -> list[dict[str, Any]]:
+    parts = () if ids is None else ids.split(max(1, _BATCH_TOKENS // ids.shape[1]))
+    return [call_inputs(model, part) for part in parts]
+
+
 def _draft_of(model: Any, weights: list[Weight], inputs: Any, owns_sources: bool) -> Any:
     """A plain conversion beside the model, which keeps its float weights."""
     shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
@@ -155,7 +164,9 @@ def _draft_of(model: Any, weights: list[Weight], inputs: Any, owns_sources: bool
 def _sensitivity(
     model: Any, draft: Any, weights: list[Weight], ids: torch.Tensor | None
 ) -> dict[Weight, float]:
-    rows = [] if ids is None else ids[:_SENSITIVITY_WINDOWS, :_SENSITIVITY_TOKENS].split(1)
+    per_token = sum(sum(weight.shape[1:]) * min(weight.shape[0], 8) for weight in weights)
+    size = min(max(_BACKWARD_FLOATS // per_token, 16), _SENSITIVITY_WINDOW)
+    rows = [] if ids is None else ids[: _SENSITIVITY_TOKENS // size, :size].split(1)
     costs = measure_sensitivity(draft, (call_inputs(model, row) for row in rows))
     names = {module: name for name, module in model.named_modules()}
     found = {
@@ -208,7 +219,7 @@ def _with_own_text(draft: Any, tokenizer: Any, given: torch.Tensor | None) -> to
     count = min(_TOKENS["best"] // size, 64) - (0 if given is None else len(given))
     if given is not None and (count <= 0 or not _can_write(draft)):
         return given
-    fuse(draft, int8_cache=False)
+    fuse(draft)
     written = write_windows(draft, tokenizer, count, size)
     unfuse(draft)
     return written if given is None else torch.cat((given, written))
@@ -246,14 +257,12 @@ def convert_model(
     others, is_best = _other_bytes(model, weights), config.quality == "best"
     if config.memory_budget and config.memory_budget < others + least_bytes(weights):
         raise ValueError(
-            f"A memory_budget of {config.memory_budget / 1e6:,.1f} MB is too small: in 3 bits this "
+            f"A memory_budget of {config.memory_budget / 1e6:,.1f} MB is too small: in 2 bits this "
             f"model needs {(others + least_bytes(weights)) / 1e6 + 0.05:,.1f} MB."
         )
     source = "built-in" if documents is None else "given"
     if weights and (is_best or config.memory_budget):
-        draft = _draft_of(
-            model, weights, None if ids is None else call_inputs(model, ids[:4]), owns_sources
-        )
+        draft = _draft_of(model, weights, _batches(model, ids)[:1], owns_sources)
         if is_best:
             ids = _with_own_text(draft, tokenizer, None if documents is None else ids)
             source = "written by the model" if documents is None else source
@@ -268,7 +277,9 @@ def convert_model(
     with ExitStack() as reading:
         for table in mapped_tables(model).values():
             reading.enter_context(table.read_once(random_reads=True))
-        OnePass(weights, owns_sources, is_best).run(
-            model, None if ids is None else call_inputs(model, ids)
-        )
+        reports = config.memory_budget and config.calibration and tokenizer and _can_write(model)
+        divergence = Divergence(model, weights, tokenizer, owns_sources) if reports else None
+        OnePass(weights, owns_sources, is_best).run(model, _batches(model, ids))
+        if divergence is not None and config.calibration is not None:
+            config.calibration["kl"] = round(divergence.mean(), 5)
     return_freed_memory()

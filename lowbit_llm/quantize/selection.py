@@ -23,7 +23,7 @@ _ROUTER_NAMES = ("gate", "router")
 
 def vocabulary_format(format: Format) -> Format:
     """For embeddings and the output head, whose errors no later layer averages out."""
-    return format if format.bits >= 6 else FORMATS["int5" if format.bits == 3 else "int6"]
+    return format if format.bits >= 6 else FORMATS[f"int{min(format.bits + 2, 6)}"]
 
 
 def promoted(format: Format) -> Format:
@@ -137,7 +137,7 @@ def _add_bits(weight: Weight, count: int) -> None:
 def _described_layers(model: nn.Module) -> list[Builder]:
     layers = []
     for _, decoder, family in find_decoders(model):
-        common = Common(family, decoder.config, decoder, Layout(int8=False))
+        common = Common(family, decoder.config, decoder, Layout())
         ending = Builder(common).build(decoder.get_submodule(family.final), family.ending)
         layers += [*build_layers(common), ending]
     return layers

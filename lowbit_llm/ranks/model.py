@@ -32,7 +32,7 @@ from ..state.program_state import Advance, ProgramState
 from .program import Ranks, SplitProgram, SplitSegment
 from .split import OwnStores
 
-_STATELESS = Layout(int8=False)
+_STATELESS = Layout()
 
 
 def _not_fused(reason: str) -> ValueError:

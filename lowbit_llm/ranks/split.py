@@ -113,7 +113,7 @@ class OwnStores:
     """Lays out a rank's stores, which hold only its heads."""
 
     def __init__(self, whole: Layout) -> None:
-        self.layout = Layout(whole.int8, whole.depth)
+        self.layout = Layout(whole.cache_format, whole.depth)
         self._moved: dict[tuple[int, int], KVPlace] = {}
 
     def _kv_place(self, layer: int, old: KVPlace) -> KVPlace:

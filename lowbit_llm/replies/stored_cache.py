@@ -53,7 +53,8 @@ def restore_cache(cache: ChatCache, layout: dict[str, Any], tensors: Tensors) ->
     for index, layer in enumerate(cache.layers):
         if record := layout["states"].get(str(index)):
             if isinstance(layer, PagedOnFirstUse):
-                layer = cache.layers[index] = PagedLayer.alone(*record["page_shapes"][0][1:4])
+                kv_heads, head_size = record["page_shapes"][0][1:3]
+                layer = cache.layers[index] = PagedLayer.alone(kv_heads, head_size, layer.format)
             layer.batch.require_batch(1)
             restore_state(layer.batch.rows[0], record, tensors)
             tokens = tokens[: record["length"]]

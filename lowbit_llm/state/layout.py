@@ -1,5 +1,6 @@
 """The stores that a model's layers need, and where each lies in a sequence's memory."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..kernels import structs
-from ..kernels.pages import CPU, PageShape
+from ..kernels.pages import CPU, CacheFormat, PageShape
 from ..kernels.structs import STATE_COLUMNS
 
 
@@ -22,10 +23,22 @@ class KV:
     index_run: int = 0
     device: torch.device = CPU
 
-    def page_shape(self, layers: int, int8: bool) -> PageShape:
+    def page_shape(self, layers: int, format: CacheFormat = "float16") -> PageShape:
         """An indexer's keys are small, and their rounding would change which keys are seen."""
         kind = self.value_size, self.keys_by_token, self.index_run
-        return PageShape(layers, self.kv_heads, self.head_size, int8 and not self.index_run, *kind)
+        shape = PageShape(layers, self.kv_heads, self.head_size, False, *kind)
+        if format == "float16" or self.index_run:
+            return shape
+        packed = shape._replace(packed_bits=4 if format == "int4" else 8)
+        if self.device == CPU and not self.keys_by_token and not packed.problem:
+            return packed
+        if format == "int4":
+            warnings.warn(
+                'kv_cache="int4" needs the CPU, heads of a multiple of 64, and attention '
+                "that is neither latent nor sparse. Other layers keep their cache in int8.",
+                stacklevel=1,
+            )
+        return shape._replace(int8=True)
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,7 @@ class ScanState(DeltaState):
 
 class KVPlace(NamedTuple):
     spec: KV
-    int8: bool
+    format: CacheFormat
     pool: int
     index_in_pool: int
     pool_on_device: int  # kernels see only the pools of their own device
@@ -102,6 +115,11 @@ class KVPlace(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.spec.device
+
+    @property
+    def shape(self) -> PageShape:
+        """Of a page that holds only this store."""
+        return self.spec.page_shape(1, self.format)
 
 
 class RecurrentPlace(NamedTuple):
@@ -126,7 +144,7 @@ class Layout:
     Each store lies on its layer's device.
     """
 
-    int8: bool
+    cache_format: CacheFormat = "float16"
     depth: int = 1  # the model's layers, of which some may have no store
     kv: dict[int, KVPlace] = field(default_factory=dict)  # by layer
     recurrent: dict[int, list[RecurrentPlace]] = field(default_factory=dict)
@@ -139,8 +157,8 @@ class Layout:
     log_floats = property(lambda self: sum(floats for _, floats in self.blocks.values()))
 
     @classmethod
-    def of_one_layer(cls, spec: KV, int8: bool) -> "Layout":
-        layout = cls(int8)
+    def of_one_layer(cls, spec: KV, cache_format: CacheFormat) -> "Layout":
+        layout = cls(cache_format)
         layout.add_kv(0, spec)
         return layout
 
@@ -164,9 +182,10 @@ class Layout:
     def add_kv(self, layer: int, spec: KV) -> KVPlace:
         spec = replace(spec, device=self.device)
         before = self.pools[spec].layers if spec in self.pools else 0
-        self.pools[spec] = shape = spec.page_shape(before + 1, self.int8)
+        self.pools[spec] = spec.page_shape(before + 1, self.cache_format)
         beside = [each for each in self.pools if each.device == self.device]
-        place = KVPlace(spec, shape.int8, list(self.pools).index(spec), before, beside.index(spec))
+        pool = list(self.pools).index(spec)
+        place = KVPlace(spec, self.cache_format, pool, before, beside.index(spec))
         if not spec.index_run:
             self.kv[layer] = place
         return place

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from ..generation.timing import time_generate
+from ..quantize.divergence import divergences
 from .results import Cost, Estimate
 from .trace import Trace, find_stages, trace
 
 # Neighbouring tokens' errors are alike, so error bars come from runs of this many.
 _RUN_TOKENS = 32
-_SLAB_TOKENS = 128
 # Logits take up to 1 MB a token, so the original's are computed again beyond this many windows.
 _KEPT_WINDOWS = 4
 
@@ -31,17 +31,6 @@ def _perplexity(losses: torch.Tensor) -> Estimate:
     loss = estimate(losses)
     value = float(torch.tensor(loss.value, dtype=torch.float64).exp())
     return Estimate(value, value * loss.error)
-
-
-def divergences(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """KL of each position, in nats, from logits [tokens, vocabulary]."""
-    parts = []
-    for original, ours in zip(
-        expected.split(_SLAB_TOKENS), actual.split(_SLAB_TOKENS), strict=True
-    ):
-        original = original.log_softmax(-1)
-        parts.append((original.exp() * (original - ours.log_softmax(-1))).sum(-1))
-    return torch.cat(parts)
 
 
 @torch.no_grad()

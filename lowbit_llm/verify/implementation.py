@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from ..generation.caches import use_pages
 from ..generation.rope import rope_boundary
+from ..generation.runtime import runtime_of
 from ..loading.explain import explain
 from ..models.decoder import FusedDecoder
 from ..nn.cache import PagedLayer, batch_of
@@ -48,7 +49,7 @@ class _Reference:
         self._routes = any("Experts" in type(module).__name__ for module in model.modules())
         self.exact = trace(twin, ids, first_logits=first_logits)
         cache = RoundingCache(config=model.config.get_text_config(decoder=True))
-        cache.int8 = explain(model).kv_cache == "int8"
+        cache.format = runtime_of(model).cache_format or "float16"
         round_inputs(twin, True)
         rounded = trace(twin, ids, None, cache, self.exact, first_logits)
         round_inputs(twin, False)

@@ -16,12 +16,14 @@ from ..formats import PackedWeight, reference
 from ..generation.runtime import runtime_of
 from ..kernels import matrix as kernels
 from ..kernels.memory import evict, is_file_backed
+from ..kernels.pages import CacheFormat
 from ..models.patch import unfuse
 from ..nn.extend import extend
 from ..nn.layers import PACKABLE, LowBitEmbedding
 from ..nn.mapped_table import adopt_tables
 from ..nn.packed_module import PackedModule
 from ..nn.stacks import PackedStacks, has_common_form
+from ..state.layout import KV
 
 _SLAB_ELEMENTS, _LARGE_ELEMENTS = 1 << 24, 1 << 19
 
@@ -89,16 +91,13 @@ def round_inputs(twin: nn.Module, rounds: bool) -> None:
 class RoundingCache(DynamicCache):
     """Rounds keys and values as our pages do."""
 
-    int8 = False
+    format: CacheFormat = "float16"
 
-    def _round(self, states: torch.Tensor) -> torch.Tensor:
-        if not self.int8:
-            return states.half().float()
-        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-        return (states / step).round() * step
+    def _round(self, states: torch.Tensor, field: int) -> torch.Tensor:
+        return KV(1, states.shape[-1], 0).page_shape(1, self.format).as_stored(states, field)
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().update(self._round(keys), self._round(values), *args, **kwargs)
+        return super().update(self._round(keys, 0), self._round(values, 1), *args, **kwargs)
 
 
 class _WidensWhileRunning(nn.Module):

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..formats import find_format
 from ..generation.runtime import origin_of
 from ..loading.auto import AutoModelForCausalLM
 from ..nn.packed_module import is_low_bit
+from ..quantize.divergence import SAMPLE_TEXT
 from ..quantize.texts import Texts, read_texts, to_windows
 from .cost import Original
 from .implementation import check_implementation
@@ -89,7 +89,7 @@ def verify(
         check_source(original)
     if logits_file and not Path(logits_file).parent.is_dir():
         raise FileNotFoundError(f"There is no folder {Path(logits_file).parent} for the logits.")
-    sample = resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+    sample = SAMPLE_TEXT.read_text(encoding="utf-8")
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     texts = read_texts([sample] if text is None else text)
     windows = to_windows(texts, tokenizer, min(_WINDOW_TOKENS, window or _WINDOW_TOKENS), tokens)

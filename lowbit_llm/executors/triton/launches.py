@@ -76,7 +76,9 @@ def launch_op(op: ops.Op, frame: TritonFrame, rows: Rows) -> None:
 
 
 def has_kernel(op: ops.Op) -> bool:
-    return type(op) in launch_op.registry
+    """Only the CPU has packed pages."""
+    is_packed = isinstance(op, ops.WriteKV | ops.Attend) and op.attention.packed_bits
+    return type(op) in launch_op.registry and not is_packed
 
 
 def _combine(

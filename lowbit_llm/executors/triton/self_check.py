@@ -47,7 +47,7 @@ class Trial:
     """An op on random rows and random stores of its own."""
 
     def __init__(self, op: ops.Op, device: torch.device) -> None:
-        self._layout, self._device = Layout(int8=False, device=device), device
+        self._layout, self._device = Layout(device=device), device
         self._generator, self.op = torch.Generator().manual_seed(0), map_leaves(op, self._own_store)
         self._widths = {0: 16}
         for part in op.slices():
@@ -63,7 +63,7 @@ class Trial:
 
     def _own_store(self, leaf: Any) -> Any:
         if isinstance(leaf, KVPlace):
-            self._layout.int8 = leaf.int8
+            self._layout.cache_format = leaf.format
             return self._layout.add_kv(0, leaf.spec)
         return (
             self._layout.add_recurrent(0, leaf.spec) if isinstance(leaf, RecurrentPlace) else leaf
@@ -171,7 +171,7 @@ def _kind_of(leaf: Any) -> Hashable:
     if isinstance(leaf, PackedWeight):
         return leaf.format.name, leaf.input_order is None
     return (
-        leaf.shape if isinstance(leaf, torch.Tensor) else (leaf.spec, getattr(leaf, "int8", None))
+        leaf.shape if isinstance(leaf, torch.Tensor) else (leaf.spec, getattr(leaf, "format", None))
     )
 
 

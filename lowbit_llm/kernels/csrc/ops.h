@@ -36,6 +36,8 @@ struct Norm {
 
 // A page holds, for each layer and KV head, keys [head_size][kPageTokens] and then values
 // [kPageTokens][value_size] in float16, or in int8 followed by float32 key and value scales.
+// A packed page holds the panels of two matrices with float32 scales instead, and then a float32 scale
+// for each value. The keys' has a row for each token. The values' has a column, and scales of one.
 struct Attention {
   int32_t heads, kv_heads, head_size, value_size;  // sizes are multiples of 16
   int32_t window;                                  // keys that a query sees, with its own; 0: all
@@ -43,6 +45,7 @@ struct Attention {
   int32_t sees_whole_span;                         // even behind the window; see Step::ahead
   float scale, soft_cap;                           // soft_cap 0: none
   int32_t int8_cache;
+  int32_t packed_bits;        // 4 or 8 for packed pages, whose sizes are multiples of 64; or 0
   int32_t keys_by_token;      // keys lie as values do, so that single ones can be gathered
   int32_t pool, cache_layer;  // which of a sequence's pages, and this layer's place in each
 };

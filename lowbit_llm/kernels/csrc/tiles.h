@@ -28,6 +28,7 @@ struct TileRun {
   InputGroup* inputs;
   int64_t tokens;
   Destination destination;
+  const uint8_t* following = nullptr;  // as many bytes as the matrix has, to fetch meanwhile
 };
 
 // out[row][column] (+)= sum over i < depth of left[row][i] * right[i][column], in order of i.

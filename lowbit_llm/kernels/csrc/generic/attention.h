@@ -149,6 +149,7 @@ class AttentionRun {
           store(to, load<Floats>(query + i) * block.call.attention.scale);
       }
     }
+    if (block.call.attention.packed_bits) round_queries(block, workspace);
   }
 
   // A sink is one more score, whose value is zero.
@@ -163,10 +164,12 @@ class AttentionRun {
     float* to = block.find(block.call.output, row);
     for (int i = 0; i < block.call.output.size; i += kLanes)
       store(to + i, load<Floats>(merged.weighted + i) / merged.total);
+    if (block.call.attention.packed_bits) PackedHead::rotate(to, block.call.output.size, to);
   }
 
   static void attend_segment(const QueryBlock& block, int64_t segment,
                              AttentionWorkspace& workspace, Partial* partials) {
+    if (block.call.attention.packed_bits) return attend_packed(block, segment, workspace, partials);
     with_cache_element(block.call.attention, [&](auto element) {
       using Element = decltype(element);
       const bool gathers = block.call.attention.keys_by_token;

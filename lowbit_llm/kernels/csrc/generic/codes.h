@@ -48,12 +48,15 @@ struct Codes<4> {
   }
 };
 
-// A line holds four quads, the first in its lowest bits. No weights are rounded to it here.
+// A line holds four quads, the first in its lowest bits.
 template <>
 struct Codes<2> {
   static constexpr int kLines = 1, kQuadsPerStep = 4;
   static LOWBIT_INLINE Bytes unpack(const Bytes* lines, int quad, Bytes table) {
     return look_up(table, shift_right(lines[0], 2 * quad) & 3);
+  }
+  static LOWBIT_INLINE void pack(const Words* quads, uint8_t* lines) {
+    store(lines, quads[0] | quads[1] << 2 | quads[2] << 4 | quads[3] << 6);
   }
 };
 

@@ -27,12 +27,7 @@ void attend_dense(const QueryBlock& block, int64_t segment, AttentionWorkspace& 
       scale_scores(row, page, head.key_scales(page), keys.within(page * kPageTokens, kPageTokens));
     }
   }
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const KeyRange visible = block.visible(row).within(start, kSegmentKeys);
-    exponentiate(workspace.scores[row],
-                 {first_page * kPageTokens - start, end_page * kPageTokens - start},
-                 {visible.begin - start, visible.end - start}, attention.soft_cap, partials[row]);
-  }
+  exponentiate_rows(block, segment, workspace, partials);
   for (int64_t page = first_page; page < end_page; ++page) {
     const KeyRange range = keys.within(page * kPageTokens, kPageTokens);
     for (int64_t row = 0; head.kScaled && row < block.rows; ++row) {

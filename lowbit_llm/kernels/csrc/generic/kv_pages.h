@@ -86,9 +86,9 @@ inline bool fits_float16(const float* head, int size) {
 }
 
 // Whether most values of a head are left with one int8 step or none. Of normally distributed ones,
-// 2% are, and it takes an outlier of 60 standard deviations to get here.
-inline bool has_outliers(const float* head, int size) {
-  const float least = largest_magnitude(head, size) * (1.5f / 127);
+// 2% are, and it takes an outlier of 60 standard deviations to get here, or 450 in a rotated head.
+inline bool has_outliers(const float* head, int size, float step) {
+  const float least = 1.5f * step;
   Ints crushed = {};
   for (int i = 0; i < size; i += kLanes) {
     const Floats values = magnitude(load<Floats>(head + i));
@@ -97,15 +97,21 @@ inline bool has_outliers(const float* head, int size) {
   return 2 * fold_lanes<1>(crushed)[0] > size;
 }
 
-inline void append_head(const Attention& attention, const Sequence& sequence, int64_t kv_head,
-                        int64_t position, const float* key, const float* value) {
+// Returns the step that the key has, or would have, in 8 bits.
+inline float append_head(const Attention& attention, const Sequence& sequence, int64_t kv_head,
+                         int64_t position, const float* key, const float* value) {
+  if (attention.packed_bits) {
+    const float step = PackedHead(attention, sequence, kv_head).append(position, key, value);
+    return step / static_cast<float>(1 << (8 - attention.packed_bits));
+  }
+  float key_scale = 1;
   with_cache_element(attention, [&](auto element) {
     using Element = decltype(element);
     const HeadPages<Element> head(attention, sequence, kv_head);
     const int64_t page = position / kPageTokens, slot = position % kPageTokens;
     const int size = attention.head_size;
     Element stored_key[kMaxHeadSize];
-    const float key_scale = round_for_cache(key, size, stored_key);
+    key_scale = round_for_cache(key, size, stored_key);
     if (attention.keys_by_token) {
       std::copy_n(stored_key, size, head.row(Field::kKeys, position));
     } else {
@@ -119,6 +125,7 @@ inline void append_head(const Attention& attention, const Sequence& sequence, in
       head.value_scales(page)[slot] = value_scale;
     }
   });
+  return key_scale;
 }
 
 struct KeyAndValue {
@@ -150,9 +157,9 @@ void append_new_heads(Worker& worker, const Attention& attention, const Batch& b
     for (int64_t position = begin; position < end; ++position) {
       const int64_t index = position - sequence.past;
       const KeyAndValue head = prepare(kv_head, first_token + index, sequence.first_row + index);
-      append_head(attention, sequence, kv_head, position, head.key, head.value);
-      if (attention.int8_cache) {
-        with_outliers += has_outliers(head.key, attention.head_size);
+      const float step = append_head(attention, sequence, kv_head, position, head.key, head.value);
+      if (attention.int8_cache || attention.packed_bits) {
+        with_outliers += has_outliers(head.key, attention.head_size, step);
       } else if (!fits_float16(head.key, attention.head_size) ||
                  !fits_float16(head.value, attention.value_size)) {
         status |= kOutsideFloat16;

@@ -125,6 +125,7 @@ struct Layout : Codes<Bits> {
 // Calls visit(Layout{}) with the layout of a format that has one scale per group.
 template <class Visit>
 LOWBIT_INLINE void with_undivided_layout(const Format& format, Visit&& visit) {
+  if (format.bits == 2) return visit(Layout<2, true, 1>{});
   if (format.bits == 3) return visit(Layout<3, true, 1>{});
   if (format.bits == 5) return visit(Layout<5, true, 1>{});
   if (format.bits == 6) return visit(Layout<6, true, 1>{});

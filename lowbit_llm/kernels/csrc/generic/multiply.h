@@ -11,8 +11,8 @@ inline Matrix rows_from(Matrix matrix, int64_t row) {
 // Tiles [begin, end) of `matrix`, for all tokens.
 inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
                            const RoundedInput& input, Destination destination,
-                           uint8_t* unpack_buffer) {
-  const TileRun run{matrix, begin, end, input.groups, input.tokens, destination};
+                           uint8_t* unpack_buffer, const uint8_t* following = nullptr) {
+  const TileRun run{matrix, begin, end, input.groups, input.tokens, destination, following};
   if (input.tokens > kDirectTokens) return LOWBIT_ISA::multiply_unpacked(run, unpack_buffer);
   if (matrix.format.parts == 1) return LOWBIT_PACKED_TILES_OF::multiply_packed_whole(run);
   LOWBIT_PACKED_TILES_OF::multiply_packed_parts(run);

@@ -24,6 +24,10 @@ struct AttentionWorkspace {
   float scores[kBlockRows][kScoreStride];
   float gathered[kPageTokens * kQueryStride];
   Partial segment[kBlockRows], merged[kBlockRows];
+  // For packed pages. A matrix unit reads whole tiles of tokens, past the last one.
+  InputGroup rounded_queries[kBlockRows * kMaxHeadSize / kGroupSize + kTileTokens];
+  InputGroup rounded_weights[kBlockRows + kTileTokens];
+  alignas(64) uint8_t unpacked[unpack_buffer_bytes(kMaxHeadSize / kGroupSize)];
 };
 
 struct KeyRange {
@@ -103,6 +107,20 @@ inline void exponentiate(float* scores, KeyRange computed, KeyRange visible, flo
     total += weight;
   }
   partial.total = fold_lanes<1>(total)[0];
+}
+
+// The same for each row of a block, over the whole pages of a segment that any row sees.
+inline void exponentiate_rows(const QueryBlock& block, int64_t segment,
+                              AttentionWorkspace& workspace, Partial* partials) {
+  const int64_t start = segment * kSegmentKeys;
+  const KeyRange keys = block.visible_to_any().within(start, kSegmentKeys);
+  const KeyRange pages{keys.begin / kPageTokens * kPageTokens - start,
+                       round_up(keys.end, kPageTokens) - start};
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const KeyRange visible = block.visible(row).within(start, kSegmentKeys);
+    exponentiate(workspace.scores[row], pages, {visible.begin - start, visible.end - start},
+                 block.call.attention.soft_cap, partials[row]);
+  }
 }
 
 inline void merge(Partial& merged, const Partial& next, int size) {

@@ -239,16 +239,18 @@ LOWBIT_INLINE void for_each_tile(const TileRun& run, Prepare&& prepare, Multiply
   const RoundedInput input{run.inputs, run.tokens, groups};
   const int64_t panel_bytes = Geometry(matrix.format).panel_bytes(groups);
   const int64_t passes = divide_up(input.tokens, kTileTokens);
+  const bool runs_ahead = passes == 1 && !run.following;
   const int64_t lines =
-      passes > 1 ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
+      !runs_ahead ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
   for (int64_t row = run.begin * kTileRows; row < run.end * kTileRows; row += kTileRows) {
     const TileWeights weights = prepare(TileWeights(matrix.panels, panel_bytes, row, matrix.rows));
-    int64_t next = (row + kTileRows) / kPanelRows * panel_bytes;
+    int64_t next = (row + (run.following ? 0 : kTileRows)) / kPanelRows * panel_bytes;
     const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
                                       divide_up(matrix.rows, kPanelRows) * panel_bytes);
     for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
-      Upcoming upcoming{passes == 1, nullptr, 0};
-      if (passes > 1 && next < next_end) upcoming = {false, matrix.panels + next, lines};
+      Upcoming upcoming{runs_ahead, nullptr, 0};
+      if (!runs_ahead && next < next_end)
+        upcoming = {false, (run.following ? run.following : matrix.panels) + next, lines};
       next += groups * lines * kLineBytes;
       const TileOutput output{destination.values + token * destination.stride + row,
                               destination.stride, matrix.bias ? matrix.bias + row : nullptr,
