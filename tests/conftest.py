@@ -58,6 +58,11 @@ def pytest_runtest_setup(item):
         pytest.skip(f"NOT RUN for lack of time: {item.name}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    os.environ["LOWBIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_restored():
     threads = torch.get_num_threads()

@@ -99,6 +99,7 @@ def source_model(sample):
 
 
 def _run_converter(llama_cpp, arguments, sample):
+    torch.set_num_threads(1)  # a fork has lost the others
     for name in [name for name in sys.modules if name.split(".")[0] == "gguf"]:
         del sys.modules[name]
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
@@ -116,14 +117,16 @@ def _run_converter(llama_cpp, arguments, sample):
     runpy.run_path(str(llama_cpp / sys.argv[0]), run_name="__main__")
 
 
-def convert(llama_cpp, sample, model, folder, kind):
-    """Returns the path of the GGUF file, which has this type."""
+def save_as_released(sample, model, folder):
     model.save_pretrained(folder)
     sample.tokenizer().save_pretrained(folder)
-    config, path = folder / "config.json", folder / f"{kind}.gguf"
+    config = folder / "config.json"
     config.write_text(json.dumps(_merged(json.loads(config.read_text()), sample.saved)))
     if sample.prepare:
         sample.prepare(folder)
+
+
+def convert_folder(llama_cpp, sample, folder, path, kind):
     arguments = folder, "--outfile", path, "--outtype", kind, "--model-name", "a", *sample.arguments
     process = multiprocessing.get_context("fork").Process(
         target=_run_converter, args=(llama_cpp, arguments, sample)
@@ -131,6 +134,12 @@ def convert(llama_cpp, sample, model, folder, kind):
     process.start()
     process.join()
     assert process.exitcode == 0, "the converter failed"
+
+
+def convert(llama_cpp, sample, model, folder, kind):
+    """Returns the path of the GGUF file, which has this type."""
+    save_as_released(sample, model, folder)
+    convert_folder(llama_cpp, sample, folder, path := folder / f"{kind}.gguf", kind)
     return path
 
 

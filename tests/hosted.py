@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 from fastapi.testclient import TestClient
 
-from lowbit_llm.cli import _parser, served
+from lowbit_llm.cli import served
+from lowbit_llm.cli.arguments import parse
 from lowbit_llm.cli.serve import settings_of
 from lowbit_llm.serve.app import app_for
 from lowbit_llm.serve.hosting import Hosts
@@ -12,7 +13,7 @@ from lowbit_llm.serve.hosting import Hosts
 
 @contextmanager
 def hosted(*words):
-    arguments = _parser().parse_args(["serve", *map(str, words)])
+    arguments = parse(["serve", *map(str, words)])
     settings = settings_of(arguments)
     with served.sources(arguments) as sources:
         hosts = Hosts(sources, settings)

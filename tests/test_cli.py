@@ -1,13 +1,21 @@
 import io
 import json
 import os
+import re
+import subprocess
+import sys
 
 import pytest
 from tiny import byte_tokenizer, float_model, low_bit_model
 
-from lowbit_llm import AutoModelForCausalLM, cli
+from lowbit_llm import AutoModelForCausalLM, cli, explain
+from lowbit_llm.cli import arguments
+from lowbit_llm.cli.local import Local
 from lowbit_llm.cli.terminal import printable
+from lowbit_llm.formats import FORMATS
 from lowbit_llm.kernels.library import active_isa
+
+SCRIPT = os.path.join(os.path.dirname(sys.executable), "lowbit-llm")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +86,7 @@ def test_chat_commands_and_resuming(run, smol_folder, tmp_path):
     first = run(*command, typed=typed)
     assert (
         "removed: 你好" in first.err
-        and "/retry, /undo" in first.err
+        and "takes the last message back" in first.err
         and first.err.count("reused") == 3
     )
     resumed = run(*command, "--resume", tmp_path / "a chat", typed="What is my favourite number?")
@@ -89,15 +97,78 @@ def test_chat_commands_and_resuming(run, smol_folder, tmp_path):
     "arguments, message",
     [
         (["generate", __file__, "hi"], "not a GGUF file"),
-        (["generate", "./no/such/folder", "hi"], "no folder or file ./no/such/folder"),
+        (["generate", "./no/such/folder", "hi"], "no such folder or file: ./no/such/folder"),
+        (["chat", "tests/fixture"], "no such folder.*Did you mean tests/fixtures"),
+        (["chat", "llama3.2:1b"], "a name from Ollama's library"),
+        (["generate", "--url", "127.0.0.1:0", "hi"], "Is `lowbit-llm serve` running"),
         (["convert", "MODEL", "out.gguf"], "saves a folder of safetensors"),
         (["chat", "MODEL", "--resume", "missing"], "no saved chat at missing"),
         (["info", "--format", "nf4"], "apply to a model"),
     ],
 )
-def test_errors_are_one_message(run, tiny_folder, arguments, message):
+def test_errors_are_one_message(run, tiny_folder, arguments, message, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     arguments = [tiny_folder if each == "MODEL" else each for each in arguments]
-    assert message in run(*arguments, status=1).err
+    assert re.search(message, run(*arguments, status=1).err)
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("chat model --temprature 1", "Did you mean --temperature?"),
+        ("genrate model", "Did you mean generate?"),
+        ("chat", "name a model, or a running server"),
+        ("chat --url host --kv-cache int8", "--kv-cache has no effect with --url"),
+    ],
+)
+def test_a_mistyped_command_line(words, message, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(words.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words, model, prompt",
+    [
+        ("generate m --raw hi", "m", "hi"),
+        ("generate m --raw -- -hi", "m", "-hi"),
+        ("generate --url u hi", None, "hi"),
+        ("generate --url u m -", "m", "-"),
+        ("chat --url u m", "m", None),
+    ],
+)
+def test_the_model_and_the_prompt_are_told_apart(words, model, prompt):
+    parsed = arguments.parse(words.split())
+    assert (parsed.model, parsed.prompt) == (model, prompt)
+
+
+def test_the_flags_know_every_format():
+    assert list(arguments.FORMATS) == list(FORMATS)
+
+
+@pytest.mark.parametrize(
+    "words", ["--help", "chat --typo", "list", "generate --url 127.0.0.1:0 hi"]
+)
+@pytest.mark.parametrize("program", [["-m", "lowbit_llm"], [SCRIPT]], ids=["module", "script"])
+def test_light_commands_import_no_torch(program, words):
+    command = [sys.executable, "-X", "importtime", *program, *words.split()]
+    imports = subprocess.run(command, capture_output=True, text=True, input="").stderr
+    assert "lowbit_llm.cli" in imports and not re.search(r"\| +(torch|transformers|numpy)", imports)
+
+
+def test_text_that_is_piped_to_a_chat_is_one_message(run, tiny_folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Local, "reply", lambda _, text, *__, **___: asked.append(text))
+    run("chat", tiny_folder, typed="one\n/save file\ntwo\n")
+    run("chat", tiny_folder, "Why?", typed="one\ntwo\n")
+    run("chat", tiny_folder, "--lines", typed="one\ntwo\n")
+    assert asked == ["one\n/save file\ntwo", "one\ntwo\n\nWhy?", "one", "two"]
+
+
+def test_repeated_layers_share_a_line(smol):
+    report = repr(explain(smol))
+    assert "model.layers.{0-29}: fused" in report and len(report.splitlines()) < 30
+    assert "model.layers.{0-29}.mlp.up_proj: int4 [1536, 576]" in report
 
 
 def test_control_codes_do_not_reach_the_terminal():
@@ -117,8 +188,8 @@ def test_a_console_that_is_not_utf8(smol_folder, monkeypatch):
 def prompt_of(tiny_folder, monkeypatch, capsys):
     """What `generate` gives the model, or its error, if these bytes are piped in."""
     loaded = AutoModelForCausalLM.load_low_bit(tiny_folder), byte_tokenizer()
-    monkeypatch.setattr(cli.loading, "load_generator", lambda _: loaded)
-    monkeypatch.setattr(cli.generate, "_continue_text", lambda *given: print(given[2], end=""))
+    monkeypatch.setattr("lowbit_llm.cli.loading.load_generator", lambda _: loaded)
+    monkeypatch.setattr(Local, "continue_text", lambda _, text, show: show(text, False))
     monkeypatch.setattr("lowbit_llm.cli.piped._PATIENCE_SECONDS", 0)
 
     def run_generate(piped, *prompt):
@@ -129,7 +200,8 @@ def prompt_of(tiny_folder, monkeypatch, capsys):
                 source.close()
             monkeypatch.setattr("sys.stdin", stdin)
             cli.main(["generate", "model", "--raw", *prompt])
-        return capsys.readouterr()
+        said = capsys.readouterr()
+        return said._replace(out=said.out.removesuffix("\n"))
 
     return run_generate
 
@@ -166,5 +238,5 @@ def test_flags_that_would_have_no_effect(run, tiny_folder, capsys):
 def test_nan_logits_are_one_message(run, tokenizer, monkeypatch):
     model = low_bit_model()
     model.model.norm.weight.data.fill_(float("nan"))
-    monkeypatch.setattr(cli.loading, "load_generator", lambda _: (model, tokenizer))
+    monkeypatch.setattr("lowbit_llm.cli.loading.load_generator", lambda _: (model, tokenizer))
     assert "NaN" in run("generate", "model", "hi", status=1).err

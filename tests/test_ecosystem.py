@@ -10,7 +10,7 @@ import threading
 import pytest
 import torch
 import transformers
-from tiny import SMOL, low_bit_model, random_ids, relative_error
+from tiny import SMOL, float_model, low_bit_model, random_ids, relative_error
 
 import lowbit_llm
 from lowbit_llm.loading.gc_pause import gc_paused
@@ -201,3 +201,21 @@ def test_ray_gives_the_same_texts_and_survives_a_killed_worker(
     assert (tmp_path / "killed").exists()
     expected = zip(prompts, (each.text for each in alone), strict=True)
     assert sorted((row["prompt"], row["generated_text"]) for row in rows) == sorted(expected)
+
+
+def test_one_import_has_every_name(tmp_path, tokenizer):
+    from lowbit_llm import AutoConfig, AutoModelForImageClassification, TextStreamer, pipeline
+
+    assert (AutoConfig, TextStreamer) == (transformers.AutoConfig, transformers.TextStreamer)
+    assert hasattr(AutoModelForImageClassification, "load_low_bit") and not hasattr(
+        lowbit_llm, "Nil"
+    )
+    float_model().save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    for options, name in (
+        ({"load_in_4bit": True}, "int4"),
+        ({"model_kwargs": {"load_in_8bit": True}}, "int8"),
+        ({}, "float32"),
+    ):
+        generator = pipeline("text-generation", str(tmp_path), **options)
+        assert lowbit_llm.explain(generator.model).weights[1].format == name
+        assert generator("Hello", max_new_tokens=2)[0]["generated_text"].startswith("Hello")

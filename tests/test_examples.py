@@ -9,7 +9,6 @@ import nbclient
 import nbformat
 import pytest
 import torch
-from PIL import Image
 from test_serve import serving
 
 ROOT = Path(__file__).parents[1]
@@ -49,19 +48,16 @@ def test_readme(tmp_path, monkeypatch, capsys):
 PAGES = {page.name for page in ROOT.glob("docs/*.md") if "```python" in page.read_text("utf-8")}
 # These need a large model. test_placement.py and benchmarks/clients.py make the same calls.
 PAGES -= {"agents.md", "gpu-memory.md"}
-
-
-@pytest.mark.slow(60)
-def test_the_page_on_images(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Image.new("RGB", (64, 64), "red").save("photo.jpg")
-    run_samples(ROOT / "docs/images.md")
-    assert "red" in capsys.readouterr().out.lower()
+PAGES -= {"images.md", "fine-tuning.md"}  # see test_walk_throughs.py
 
 
 @pytest.mark.parametrize(
     "page",
-    [*sorted(PAGES - {"images.md", "rag.md"}), pytest.param("rag.md", marks=pytest.mark.slow(40))],
+    [
+        *sorted(PAGES - {"loading.md", "rag.md"}),
+        pytest.param("loading.md", marks=pytest.mark.slow(15)),
+        pytest.param("rag.md", marks=pytest.mark.slow(40)),
+    ],
 )
 def test_docs(beside_a_save, capsys, page):
     if page == "gpus.md" and not torch.cuda.is_available():
@@ -107,6 +103,7 @@ def test_chatglm2_stream_chat(shared_data, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow(50)
 def test_notebook(tmp_path, shortened, name):
     notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
+    assert any(cell.get("outputs") for cell in notebook.cells), "ship it with its outputs"
     for cell in notebook.cells:
         cell.source = shortened(cell.source)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)

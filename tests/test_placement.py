@@ -271,7 +271,7 @@ def test_a_gpu_without_a_budget_is_left_out(saved):
 @pytest.mark.slow(2)
 def test_the_commands_take_a_device_and_a_budget(gpu, saved, monkeypatch, capsys):
     command = ["generate", str(saved), "a", "--raw", "--max-new-tokens", "1"]
-    monkeypatch.setattr("lowbit_llm.cli.generate.read_piped", lambda wait: "")
+    monkeypatch.setattr("lowbit_llm.cli.piped.read_piped", lambda wait: "")
     budget = f"{room_for(load(saved), 0.3) // 1000}KB"
     brief = ["--prompt-tokens=1", "--new-tokens=2", "--rounds=1"]
     assert (

@@ -61,7 +61,9 @@ def test_a_float_model_is_not_replaced_by_any_spelling(model, tmp_path, capsys, 
     (tmp_path / "link").symlink_to(source)
     before = contents(source)
     monkeypatch.chdir(source)
-    monkeypatch.setattr(cli.convert, "load_model", lambda _: pytest.fail("converted in vain"))
+    monkeypatch.setattr(
+        "lowbit_llm.cli.convert.load_model", lambda _: pytest.fail("converted in vain")
+    )
     for spelling in (source, ".", "../link"):
         assert cli.main(["convert", str(source), str(spelling)]) == 1
         assert "would destroy it" in capsys.readouterr().err

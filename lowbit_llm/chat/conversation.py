@@ -14,7 +14,7 @@ from ..replies.token_stream import PrefillProgress
 from ..syntax.tool import format_as_json, tool_as_json
 from .history import Content, Message, image_parts, new_message, to_messages, with_plain_text
 from .image_dialect import dialect_with_images
-from .notebook import NotebookView, ShownText, Stopped, in_notebook
+from .notebook import NotebookView, ShownText, Stopped, conversation_as_html, in_notebook
 from .reply_plan import ReplyPlan, take_plan_options
 from .storage import load_chat, save_chat
 from .turn import Reply, Turn, TurnStats
@@ -112,6 +112,9 @@ class Chat:
         question = messages[starts[-1]]
         has_images = any(image_parts([question]))
         return question["content"] if has_images else str(with_plain_text(question)["content"])
+
+    def _repr_html_(self) -> str:
+        return conversation_as_html(to_messages(self.history))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes history, images, options and cache to one file, atomically."""

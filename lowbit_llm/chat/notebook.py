@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..replies.token_stream import PrefillProgress
+from .history import Message
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 # An update renders the whole reply, so a long one waits this many times as long as that took.
@@ -23,6 +24,23 @@ def render(markdown: str) -> str:
     from markdown_it import MarkdownIt
 
     return str(MarkdownIt("js-default").disable("image").render(markdown))
+
+
+def conversation_as_html(messages: list[Message]) -> str:
+    """Only replies are Markdown."""
+
+    def row(message: Message) -> str:
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = " ".join(part.get("text", "[image]") for part in content)
+        if message["role"] == "assistant":
+            calls = (each.get("function", each) for each in message.get("tool_calls") or ())
+            shown = render(content) + "".join(f"<pre>{html.escape(str(c))}</pre>" for c in calls)
+        else:
+            shown = f'<p style="white-space:pre-wrap">{html.escape(content)}</p>'
+        return f"<dt><b>{html.escape(message['role'])}</b></dt><dd>{shown}</dd>"
+
+    return f"<dl>{''.join(map(row, messages))}</dl>" if messages else "<em>An empty chat</em>"
 
 
 class ShownText(str):

@@ -2,9 +2,11 @@
 
 import os
 from collections import ChainMap
+from collections.abc import Container
 from typing import Any
 
 import transformers
+from transformers.models.auto import modeling_auto
 
 from .origin import hub_options
 
@@ -31,3 +33,23 @@ def use_known_config(source: str | os.PathLike[str], options: dict[str, Any]) ->
         config = options["config"] = transformers.AutoConfig.for_model(known, **fields)
         for name in options.keys() & vars(config).keys() - {"quantization_config", "dtype"}:
             setattr(config, name, options.pop(name))
+
+
+def auto_class_name(model_type: str | None, architectures: Container[str]) -> str | None:
+    """Of the Auto class that builds one of these classes, head included."""
+    for task, name in (
+        ("IMAGE_TEXT_TO_TEXT", "ImageTextToText"),
+        ("SPEECH_SEQ_2_SEQ", "SpeechSeq2Seq"),
+        ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"),
+        ("CAUSAL_LM", "CausalLM"),
+        ("MASKED_LM", "MaskedLM"),
+        ("SEQUENCE_CLASSIFICATION", "SequenceClassification"),
+        ("TOKEN_CLASSIFICATION", "TokenClassification"),
+        ("QUESTION_ANSWERING", "QuestionAnswering"),
+        ("MULTIPLE_CHOICE", "MultipleChoice"),
+        ("NEXT_SENTENCE_PREDICTION", "NextSentencePrediction"),
+    ):
+        classes = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+        if classes.get(model_type) in architectures:
+            return f"AutoModelFor{name}"
+    return None

@@ -46,8 +46,8 @@ def check_folder(folder: Path) -> None:
         raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
     if folder.suffix.lower() == ".gguf" and not folder.is_dir():
         raise ValueError(
-            f"Cannot write {folder}: lowbit_llm reads GGUF, but saves a folder of safetensors. "
-            "Give a folder's name, or make the GGUF file with llama.cpp."
+            f"Cannot write {folder}: a low-bit model saves a folder of safetensors. "
+            "Give a folder's name, or write the file with `lowbit-llm export`."
         )
     path = folder.resolve()
     if any(p.name == "snapshots" and p.parent.name.startswith("models--") for p in path.parents):

@@ -78,7 +78,7 @@ def check_source(source: str | os.PathLike[str], subfolder: str | None = None) -
             validate_repo_id(os.fspath(source))
         except HFValidationError:
             raise FileNotFoundError(
-                f"There is no folder or file {source}, and that is not a hub name (OWNER/MODEL)."
+                f"There is no such folder or file: {source}. Nor is that a hub name (OWNER/MODEL)."
             ) from None
     elif os.path.isdir(source) and not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}.")

@@ -47,6 +47,11 @@ def declares_mtp(config: Any) -> bool:
     return any(getattr(config, name, None) for name in _COUNTS)
 
 
+def disclaim_mtp(config: Any) -> None:
+    for name in [name for name in _COUNTS if getattr(config, name, None)]:
+        setattr(config, name, 0)
+
+
 def _from_safetensors(config: Any, origin: Origin) -> Tensors:
     stored = stored_quantization(origin.name, **origin.hub_options)
     if stored.get("quant_method") == "bigdl":

@@ -20,9 +20,10 @@ from ..nn.wrappers import has_adapters, unwrapped
 from ..private_names import has_loaded_adapter, set_loaded_adapter
 from .atomic import replacing_files
 from .destination import check_adapter_destination, check_destination, superseded_files
+from .model_card import write_model_card
 from .origin import Origin
 from .spill import evicting_once_saved, spilled_parameters
-from .structure import require_described_by_config
+from .structure import require_described_by_config, untie_if_apart
 from .tables import TABLE_FILE_MARK, write_tables
 
 _SHARD_SIZE, _LEAST_SHARD_BYTES = "5GB", 256 << 20
@@ -45,7 +46,7 @@ def _leave_files(model: Any) -> None:
         drop_transients(module)
 
 
-def _save_preprocessors(origin: Origin, folder: Path) -> bool:
+def save_preprocessors(origin: Origin, folder: Path) -> bool:
     """Returns whether all that the origin has could be loaded."""
     failures = {}
     for kind in ("processor", "tokenizer"):
@@ -135,6 +136,7 @@ def save_checkpoint(
     else:
         check_destination(folder, with_adapter=has_adapter)
         with unwrapped(model):
+            untie_if_apart(model)
             require_described_by_config(model)
     options.setdefault("max_shard_size", _shard_size(model))
     if _LOCKS_MAPPED_FILES and origin.is_in(folder):
@@ -152,10 +154,11 @@ def save_checkpoint(
                     save_pretrained(staging, **options)
             if not adapter_alone:
                 _save_without_adapters(model, lambda: save_pretrained(staging, **options))
+                write_model_card(model, staging, folder)
                 with unwrapped(model):
                     if tables := mapped_tables(model):
                         write_tables(tables, staging, options.get("variant"))
-            is_complete = _save_preprocessors(origin, staging)
+            is_complete = save_preprocessors(origin, staging)
     except Exception as error:
         # tokenizers reports a failed write as a bare Exception.
         if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):

@@ -41,3 +41,16 @@ def require_described_by_config(model: Any) -> None:
             f"This model differs from what its config describes, so its save would not load: "
             f"{difference}. Update model.config to match, or put the original modules back."
         )
+
+
+def untie_if_apart(model: Any) -> None:
+    """Fine-tuning can give the head weights of its own, which a tied config would lose."""
+    head = model.get_output_embeddings()
+    if head is None or not getattr(model.config.get_text_config(), "tie_word_embeddings", False):
+        return
+    names = {module: name for name, module in model.named_modules()}
+    is_listed = f"{names.get(head)}.weight" in model.all_tied_weights_keys
+    if is_listed and head.weight is not model.get_input_embeddings().weight:
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+        del model.all_tied_weights_keys[f"{names[head]}.weight"]

@@ -1,45 +1,45 @@
-"""The `lowbit-llm` command."""
+"""The `lowbit-llm` command. A command's module is imported only when it runs."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-import torch
-
-from .. import __version__
-from ..kernels.threads import thread_count
-from . import bench, chat, convert, generate, info, serve, verify
+from ..loading.gc_pause import gc_paused
+from .arguments import parse
 from .terminal import printable
 
-_COMMANDS = {
-    "chat": chat,
-    "generate": generate,
-    "serve": serve,
-    "convert": convert,
-    "verify": verify,
-    "info": info,
-    "bench": bench,
-}
+_WITHOUT_TORCH = {"list": "kept", "rm": "kept"}
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lowbit-llm", description="Language models in low bits.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    return parser
+def _import_torch(threads: int | None) -> None:
+    from unittest import mock
+
+    with gc_paused():
+        import torch
+        import transformers.utils
+
+        # Only the losses of object detectors need scipy, which takes a tenth of the start.
+        with mock.patch.object(transformers.utils, "is_scipy_available", lambda: False):
+            import transformers.modeling_utils
+
+        from .. import registration  # noqa: F401
+        from ..kernels.threads import thread_count
+    torch.set_num_threads(threads or thread_count())
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command not in _WITHOUT_TORCH and not vars(arguments).get("url"):
+        _import_torch(vars(arguments).get("threads"))
+    name = _WITHOUT_TORCH.get(arguments.command, arguments.command)
+    return importlib.import_module(f".{name}", __name__).run(arguments) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    arguments.argv = sys.argv[1:] if argv is None else argv
-    torch.set_num_threads(arguments.threads or thread_count())
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A console that is not UTF-8 cannot show every character that a model writes.
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with suppress(io.UnsupportedOperation):  # the caller has read from it
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     try:
-        return _COMMANDS[arguments.command].run(arguments) or 0
+        return _run(arguments)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

@@ -1,4 +1,4 @@
-"""Time prefill and decode through generate, on random tokens."""
+"""`bench`: times prefill and decode through generate, on random tokens."""
 
 import argparse
 import json
@@ -7,15 +7,6 @@ from ..generation.timing import streamed_bytes, time_generate
 from ..kernels.limits import read_bandwidth
 from ..loading.explain import explain
 from . import loading
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_model_arguments(parser)
-    loading.add_running_arguments(parser)
-    parser.add_argument("--prompt-tokens", type=loading.at_least(1), default=512)
-    parser.add_argument("--new-tokens", type=loading.at_least(2), default=64)
-    parser.add_argument("--rounds", type=loading.at_least(1), default=3, help="the best counts")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:

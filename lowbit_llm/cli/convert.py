@@ -1,4 +1,4 @@
-"""Convert a model to low bits and save it."""
+"""`convert`: saves a model in low bits."""
 
 import argparse
 from pathlib import Path
@@ -7,13 +7,8 @@ from ..checkpoints.destination import check_destination
 from ..checkpoints.pipelines import copy_pipeline
 from ..loading.explain import explain
 from ..quantize.memory_check import existing_folder
-from .loading import add_conversion_arguments, add_model_arguments, load_model
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument("output", help="the folder to save to")
-    add_conversion_arguments(parser)
+from .loading import load_model
+from .sources import resolve
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,7 +17,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Packed weights wait on the disk that they are saved to, so that memory holds about a layer.
     model = load_model(arguments, offload_folder=str(existing_folder(arguments.output)))
     model.save_low_bit(arguments.output)
-    copy_pipeline(arguments.model, Path(arguments.output))
+    copy_pipeline(resolve(arguments.model), Path(arguments.output))
     report = explain(model)
     print(f"Saved {report.nbytes / 1e6:,.1f} MB to {arguments.output}")
     if report.kl is not None:

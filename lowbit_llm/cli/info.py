@@ -1,4 +1,4 @@
-"""Show the kernels that this machine runs and, for a model, its formats and paths."""
+"""`info`: the machine, and what became of a model."""
 
 import argparse
 
@@ -12,11 +12,7 @@ from ..kernels.library import active_isa, supported_isas
 from ..kernels.threads import thread_count
 from ..loading.explain import explain
 from ..models import family_names
-from .loading import add_model_arguments, load_model
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, optional=True)
+from .loading import load_model
 
 
 def run(arguments: argparse.Namespace) -> None:

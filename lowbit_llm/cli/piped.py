@@ -1,10 +1,11 @@
 """Text on the standard input."""
 
+import argparse
 import errno
 import select
 import sys
 
-from ..quantize.texts import require_utf8
+from ..utf8 import require_utf8
 from .terminal import note
 
 _PATIENCE_SECONDS = 3.0
@@ -34,4 +35,17 @@ def read_piped(wait: bool) -> str:
         return ""
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"The piped text is over {_MOST_CHARACTERS:,} characters. Send less.")
-    return require_utf8(text, "The piped text").rstrip()
+    return text.rstrip()
+
+
+def prompt_of(arguments: argparse.Namespace) -> str:
+    """The one on the command line, or else the piped text."""
+    if arguments.prompt in (None, "-"):
+        return require_utf8(read_piped(wait=True), "The piped text")
+    return require_utf8(arguments.prompt, "The prompt")
+
+
+def with_piped_text(arguments: argparse.Namespace, prompt: str) -> str:
+    """Call it after loading, so that a slow writer has had that time."""
+    piped = "" if arguments.prompt in (None, "-") else read_piped(wait=False)
+    return f"{require_utf8(piped, 'The piped text')}\n\n{prompt}" if piped else prompt

@@ -18,15 +18,6 @@ from . import loading
 _SECONDS_TO_END = 5
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ranks",
-        type=loading.at_least(1),
-        default=1,
-        help="split the model over so many processes, on this machine or under torchrun",
-    )
-
-
 def own_rank(arguments: argparse.Namespace) -> int:
     """Not 0 in a process that torchrun or rank 0 has started to follow."""
     if arguments.ranks == 1:

@@ -1,68 +1,14 @@
-"""Serve models with OpenAI's and Anthropic's HTTP APIs."""
+"""`serve`: checks its settings, and starts the server."""
 
 import argparse
-import os
 import re
 import signal
 import socket
-from pathlib import Path
 
 from ..quantize.config import size_in_bytes
 from ..serve.settings import Settings
-from . import loading, ranks
+from . import ranks
 from .terminal import note
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_model_arguments(parser)
-    loading.add_running_arguments(parser)
-    loading.add_drafting_arguments(parser)
-    ranks.add_arguments(parser)
-    add, count = parser.add_argument, loading.at_least
-    add(
-        "more",
-        nargs="*",
-        default=[],
-        metavar="MODEL",
-        help="further models, LoRA adapters, embedders and rerankers; NAME=MODEL renames any",
-    )
-    add("--host", default="127.0.0.1", help="default: this machine only")
-    add("--port", type=count(0), default=8000, help="0 picks a free one (default: 8000)")
-    add("--api-key", default=os.environ.get("LOWBIT_API_KEY"), help="default: $LOWBIT_API_KEY")
-    add("--max-streams", type=count(1), default=16, help="replies at a time (default: 16)")
-    add("--max-queue", type=count(0), default=64, help="replies that may wait (default: 64)")
-    add("--max-length", type=count(2), help="tokens of prompt and reply (default: the model's)")
-    add("--max-body", default="32 MB", metavar="SIZE", help="of a request (default: 32 MB)")
-    add(
-        "--cors",
-        action="append",
-        nargs="?",
-        const="*",
-        default=[],
-        metavar="ORIGIN",
-        help="let web pages of this origin read replies; without one, any page",
-    )
-    add("--no-request-log", action="store_true", help="write no line for each request")
-    add("--cache-budget", metavar="SIZE", help="for KV caches (default: 1/4 of the free memory)")
-    add(
-        "--memory-budget",
-        metavar="SIZE",
-        help="for the weights of all loaded models (default: 1/2 of the free memory)",
-    )
-    add("--prompt-cache", type=Path, metavar="FOLDER", help="keep prompts' caches there, on disk")
-    add("--prompt-cache-size", metavar="SIZE", help="of that folder's files (default: 10 GB)")
-    add(
-        "--prefill-tokens",
-        type=count(1),
-        default=48,
-        help="read from new prompts between two tokens of running replies (default: 48)",
-    )
-    add(
-        "--drain-seconds",
-        type=count(0),
-        default=20,
-        help="for open replies to finish after SIGTERM or Ctrl-C (default: 20)",
-    )
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -27,6 +27,7 @@ from ..nn.mapped_table import TABLE_NAME
 from ..serve.retriever import Retriever, load_pipeline
 from ..serve.settings import Generator, Source, Task
 from . import loading, ranks
+from .sources import resolve
 from .terminal import note
 
 # Vectors are kept and compared with others for long, and these models are small.
@@ -36,8 +37,8 @@ _TASKS: dict[str, Task] = {"SentenceTransformer": "embedding", "CrossEncoder": "
 
 def name_and_path(given: str) -> tuple[str, str]:
     if not os.path.exists(given) and (named := re.fullmatch(r"([^=]+)=(.+)", given)):
-        return named[1], os.path.expanduser(named[2])
-    return Path(os.path.abspath(given)).name if os.path.exists(given) else given, given
+        return named[1], resolve(os.path.expanduser(named[2]))
+    return Path(os.path.abspath(given)).name if os.path.exists(given) else given, resolve(given)
 
 
 def _is_gguf(path: str) -> bool:
@@ -118,6 +119,8 @@ def _load_adapter(path: str, is_trusted: bool, base: Generator) -> Generator:
 def _arguments_for(path: str, task: Task, arguments: argparse.Namespace) -> argparse.Namespace:
     """As if the command line named this model alone. --format is for the float checkpoints."""
     own = argparse.Namespace(**vars(arguments) | {"model": path})
+    if own.tokenizer and (arguments.more or task != "generation"):
+        raise ValueError("--tokenizer needs a single model, and one that generates text.")
     if not _is_quantized(path, task):
         own.format = own.format or (None if task == "generation" else RETRIEVAL_FORMAT)
     elif arguments.more:

@@ -23,6 +23,7 @@ from .triton_multiplies import Tile
 
 _IS_INTERPRETED = not isinstance(kernels.round_inputs, triton.JITFunction)
 _FEW_SLOTS = 256
+_MOST_SHARED_TERMS = 32  # each takes 2 KB of shared memory, of which some GPUs have 99 KB
 ITEMS = 16  # groups per program, where each is handled by itself
 
 
@@ -104,12 +105,12 @@ def round_rows(weight: PackedWeight, inputs: Heads, tokens: int, heads: int = 1)
     return rounded
 
 
-def tile_for(tokens: int, rows: int, groups: int) -> tuple[Tile, int]:
-    """The tile, and its warps, for so many tokens of each matrix and so many rows of them all."""
+def tile_for(tokens: int, terms: int) -> tuple[Tile, int]:
+    """The tile and its warps. `terms` is the number of floats that a group adds to a total."""
     ahead = 64 * (_capability() >= 90)
     if tokens == 1 and _capability():
         return Tile(1, 16, 32, 1, False, ahead), 4
-    if tokens <= 16 and _capability():
+    if tokens <= 16 and next_power_of_2(tokens) * terms <= _MOST_SHARED_TERMS and _capability():
         return Tile(next_power_of_2(tokens), 16, 16, 1, True, ahead), 8
     if tokens <= 32:
         return Tile(16, 16, 1, 6, True, 0), 1
@@ -130,10 +131,11 @@ def multiply(
 
     With `lists`, as the kernel describes them, the matrices are experts. Their bias has rows.
     """
-    tokens, input_heads, groups = inputs.scales.shape
+    tokens, input_heads, _ = inputs.scales.shape
     sizes = tuple(weight.rows for weight in weights) if len(weights) > 1 else (output.size,)
     matrices = heads if lists is None else len(lists)
-    tile, warps = tile_for(cdiv(tokens * heads, matrices), sum(sizes) * matrices, groups)
+    terms = max(each.format.parts * (2 if each.format.minimum else 1) for each in weights)
+    tile, warps = tile_for(cdiv(tokens * heads, matrices), terms)
     launch(
         triton_multiplies.multiply,
         (cdiv(tokens, tile.tokens), sum(cdiv(size, tile.rows) for size in sizes), matrices),

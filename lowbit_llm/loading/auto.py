@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..checkpoints.classes import LANGUAGE_MODELS, use_known_config
+from ..checkpoints.classes import LANGUAGE_MODELS, auto_class_name, use_known_config
 from ..checkpoints.foreign import (
     Foreign,
     Location,
@@ -26,6 +26,7 @@ from ..quantize.request import Placement, Request, requesting
 from ..quantize.texts import Texts, read_texts
 from ..ranks.tp_plan import join_ranks, split_loaded, telling_of_failure
 from .equip import CacheFormat, Optimize, check_options, equip, report_unfused
+from .keeping import load_kept
 
 # transformers has this class under AutoModelForImageTextToText only.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")
@@ -105,6 +106,7 @@ class _LowBitAuto:
         pretrained_model_name_or_path: Location,
         *model_args: Any,
         load_in_4bit: bool = False,
+        load_in_8bit: bool = False,
         load_in_low_bit: str | None = None,
         optimize_model: Optimize | None = None,
         modules_to_not_convert: Iterable[str] | None = None,
@@ -114,6 +116,7 @@ class _LowBitAuto:
         quality: Quality = "default",
         layer_formats: Mapping[str, str] | None = None,
         memory_budget: int | str | None = None,
+        keep_converted: bool = False,
         **kwargs: Any,
     ) -> Any:
         """Loads a transformers model, in low bits if asked or if it was saved so.
@@ -122,6 +125,7 @@ class _LowBitAuto:
             pretrained_model_name_or_path: A hub name, a folder or a GGUF file. A checkpoint that
                 another program quantized keeps its values; formats apply to its float weights.
             load_in_4bit: Short for `load_in_low_bit="int4"`.
+            load_in_8bit: Short for `load_in_low_bit="int8"`.
             load_in_low_bit: "int2" to "int6", "int8", "sym_int4", "asym_int4", "nf4" or "sym_int8".
                 It wins over `load_in_4bit`. With neither, a float model loads in float.
             optimize_model: True, the default for low-bit models, fuses the layers that can be.
@@ -134,6 +138,8 @@ class _LowBitAuto:
             quality: "best" takes minutes and 2.5% more bytes, and loses less.
             layer_formats: Formats by part of a weight's name, which may have wildcards.
             memory_budget: The size of all weights, such as "5 GB". Formats are chosen to fill it.
+            keep_converted: Keeps the conversion on disk, as the commands do, and loads it from
+                there while the source and the settings stay the same.
             **kwargs: As for transformers' `from_pretrained`. `quantization_config` may be a
                 LowBitConfig or a BitsAndBytesConfig. `tp_plan="auto"` splits the model over the
                 ranks that torchrun has started.
@@ -141,10 +147,30 @@ class _LowBitAuto:
         source = pretrained_model_name_or_path
         stored = stored_quantization(source, **kwargs)
         is_ours = stored.get("quant_method") == METHOD
+        if load_in_4bit and load_in_8bit:
+            raise ValueError("Pass either load_in_4bit or load_in_8bit, not both.")
+        short = "int4" if load_in_4bit else "int8" if load_in_8bit else None
+        format = short if load_in_low_bit is None else load_in_low_bit
+        if keep_converted and not is_ours:
+            if not (format or stored or kwargs.get("quantization_config")) or model_args:
+                raise ValueError("keep_converted needs load_in_4bit=True, and arguments by name.")
+            options = {
+                "load_in_low_bit": format,
+                "optimize_model": optimize_model,
+                "modules_to_not_convert": LowBitConfig(
+                    None, modules_to_not_convert
+                ).modules_to_not_convert,
+                "kv_cache": kv_cache,
+                "tokenizer": tokenizer,
+                "calibration": calibration,
+                "quality": quality,
+                "layer_formats": layer_formats,
+                "memory_budget": memory_budget,
+            }
+            return load_kept(cls.from_pretrained, cls.__name__, os.fspath(source), options | kwargs)
         may_cut_layers = any(key == "config" or key.endswith(("layer", "layers")) for key in kwargs)
         if stored.get("quant_method") != "gguf":
             use_known_config(source, kwargs)
-        format = "int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
         asked = None
         if format is None and (asked := as_low_bit_config(kwargs.get("quantization_config"))):
             if modules_to_not_convert or layer_formats or memory_budget or quality != "default":
@@ -290,3 +316,23 @@ class AutoModelForSpeechSeq2Seq(_LowBitAuto, transformers.AutoModelForSpeechSeq2
 class AutoModelForTokenClassification(
     _LowBitAuto, transformers.AutoModelForTokenClassification
 ): ...
+
+
+def transformers_name(name: str) -> Any:
+    """What transformers has under this name, if anything. Each Auto class for models is ours."""
+    if not name.startswith("AutoModel") or not hasattr(transformers, name):
+        return getattr(transformers, name, None)
+    if name not in globals():
+        bases = _LowBitAuto, getattr(transformers, name)
+        globals()[name] = type(name, bases, {"__module__": "lowbit_llm"})
+    return globals()[name]
+
+
+def auto_class_for(source: str) -> Any:
+    """The Auto class that builds the checkpoint's own architecture, head included."""
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    architectures = set(config.get("architectures") or ())
+    if name := auto_class_name(config.get("model_type"), architectures):
+        return transformers_name(name)
+    is_causal = not architectures or "AutoModelForCausalLM" in config.get("auto_map", {})
+    return AutoModelForCausalLM if is_causal else AutoModel

@@ -16,15 +16,13 @@ from ..chat.methods import ChatMethods
 from ..checkpoints.folder import misread_files
 from ..checkpoints.origin import Origin
 from ..checkpoints.plain_module import save_module
-from ..checkpoints.save import save_checkpoint
 from ..devices.probe import backend_of
 from ..generation.generate import FastGeneration
-from ..generation.mtp import save_mtp_layer
-from ..generation.runtime import CacheFormat, LanguageModel, origin_of, runtime_of
+from ..generation.runtime import CacheFormat, runtime_of
 from ..models.patch import find_decoders, fuse, is_assistant, keep_soft_caps, unfuse
 from ..nn.cache_argument import TakesOldCacheName
 from ..nn.extend import extend
-from ..nn.packed_module import HoldsPacked, is_low_bit
+from ..nn.packed_module import HoldsPacked, PackedModule, is_low_bit
 from ..private_names import warn_of_renamed_methods
 from ..quantize.config import METHOD
 from ..quantize.dequantize import unpack_in_place
@@ -34,6 +32,7 @@ from ..ranks.model import split_model
 from ..ranks.program import Ranks
 from .explain import explain_layers
 from .placement import check_devices, place, prepare_move
+from .pretrained import SavesLowBit
 
 Optimize = bool | Literal["require"]
 
@@ -76,45 +75,6 @@ class LowBitModel(nn.Module):
     float = nn.Module.float
 
 
-class SavesLowBit(LanguageModel):
-    """For a PreTrainedModel with packed weights."""
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """transformers looks for a float parameter, and some models have none left."""
-        return torch.float32
-
-    def save_pretrained(
-        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
-    ) -> None:
-        """Saves the packed weights, the configs, the tokenizer and any custom code, atomically.
-
-        Takes the arguments of transformers' `save_pretrained`. As there, only the adapter is saved
-        of a model that has one from `load_adapter`.
-        """
-        if is_main_process:
-            self._lowbit_save(Path(save_directory), kwargs, adapter_alone=True)
-
-    def save_low_bit(
-        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
-    ) -> None:
-        """Like `save_pretrained`, but an adapter from `load_adapter` is saved with the model."""
-        if is_main_process:
-            self._lowbit_save(Path(save_directory), kwargs, adapter_alone=False)
-
-    def _lowbit_save(self, folder: Path, options: dict[str, Any], adapter_alone: bool) -> None:
-        # On other ranks than 0 transformers writes nothing, which must not replace an earlier save.
-        if not getattr(self, "should_save_on_this_rank", bool)(True):
-            return
-        stock_save = super().save_pretrained  # type: ignore[misc]
-
-        def save(staging: Path, **options: Any) -> None:
-            stock_save(staging, **options)
-            save_mtp_layer(self, staging)
-
-        save_checkpoint(self, origin_of(self), save, folder, options, adapter_alone)
-
-
 def put_floats_first(module: nn.Module) -> bool:
     """Libraries such as sentence-transformers take a model's dtype from its first parameter."""
     tables: list[dict[str, Any]] = [module._parameters, module._modules]
@@ -152,6 +112,8 @@ def equip(
         keep_soft_caps(model)
         if isinstance(model, PreTrainedModel):
             extend(model, SavesLowBit)
+            if isinstance(head := model.get_output_embeddings(), PackedModule):
+                vars(head)["_lowbit_is_head"] = True
             if not isinstance(model, GenerationMixin):
                 put_floats_first(model)
     model._lowbit_runtime = replace(

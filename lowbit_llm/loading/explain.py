@@ -1,7 +1,10 @@
 """explain(): what is stored, and which path each layer takes."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
+from itertools import groupby
 from typing import cast
 
 import torch
@@ -90,18 +93,39 @@ class Report:
             lines.append("Placement")
             lines += [f"  {device}: {size / 1e6:,.1f} MB" for device, size in self.devices]
             lines += [f"  expert cache: {self.expert_cache}"] if self.expert_cache else []
-        lines.append("Layers")
-        for layer in self.layers:
-            path = "fused" if layer.fused else f"own forward: {layer.reason}"
-            path += f", {layer.runs_on}" if layer.fused and layer.runs_on else ""
-            if layer.fused and layer.last_call_reason:
-                path += f" (own forward in the last call: {layer.last_call_reason})"
-            lines.append(f"  {layer.name}: {path}")
-        lines.append("Weights")
-        for weight in self.weights:
-            size = f"tied to {weight.tied_to}" if weight.tied_to else f"{weight.nbytes:,} bytes"
-            lines.append(f"  {weight.name}: {weight.format} {list(weight.shape)}, {size}")
-        return "\n".join(lines)
+        layers = _summarized((layer.name, _path_of(layer)) for layer in self.layers)
+        weights = _summarized((weight.name, _size_of(weight)) for weight in self.weights)
+        return "\n".join([*lines, "Layers", *layers, "Weights", *weights])
+
+
+def _path_of(layer: LayerReport) -> str:
+    path = "fused" if layer.fused else f"own forward: {layer.reason}"
+    path += f", {layer.runs_on}" if layer.fused and layer.runs_on else ""
+    if layer.fused and layer.last_call_reason:
+        path += f" (own forward in the last call: {layer.last_call_reason})"
+    return path
+
+
+def _size_of(weight: WeightReport) -> str:
+    size = f"tied to {weight.tied_to}" if weight.tied_to else f"{weight.nbytes:,} bytes"
+    return f"{weight.format} {list(weight.shape)}, {size}"
+
+
+def _summarized(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Three or more layers of which the same is said share a line, as in layers.{0-2,5}.mlp."""
+    alike = defaultdict[tuple[str, str, str], list[str]](list)
+    for name, said in rows:
+        numbered = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name)
+        before, number, after = numbered.groups() if numbered else (name, "", "")
+        alike[before, after, said].append(number)
+    lines = []
+    for (before, after, said), numbers in alike.items():
+        if len(numbers) > 2:
+            runs = groupby(enumerate(numbers), lambda pair: int(pair[1]) - pair[0])
+            spans = [[number for _, number in run] for _, run in runs]
+            numbers = ["{" + ",".join("-".join(dict.fromkeys((s[0], s[-1]))) for s in spans) + "}"]
+        lines += [f"  {before}{number}{after}: {said}" for number in numbers]
+    return lines
 
 
 def _report_weights(model: nn.Module) -> list[WeightReport]:

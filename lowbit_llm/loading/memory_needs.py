@@ -17,8 +17,8 @@ from ..ops import definitions as ops
 from ..state.layout import Layout
 
 CACHE_TOKENS = 8192
-_GRAPH_TOKENS = 128  # the frames of all sizes of captured graph
-_ATTENTION_LANES, _MOST_LANE_FLOATS = 16, 1 << 25
+_GRAPH_TOKENS = 128  # the frames of all graphs for short steps, and the step between longer ones
+_ATTENTION_LANES = 16  # only in short steps
 _RECURRENT = ops.Conv, ops.DeltaRule, ops.Scan
 _UNFUSED_ROWS = 24  # a guess at what a layer's own forward holds at once, in hidden states
 
@@ -157,7 +157,9 @@ class Needs:
         tokens = chunk_tokens + _GRAPH_TOKENS
         # A frame has each buffer twice: for all tokens, and for those that need logits.
         frames = 2 * tokens * (self._buffers + self._slots * bool(wave))
-        lanes = min(chunk_tokens * self._lanes, _MOST_LANE_FLOATS) + _GRAPH_TOKENS * self._lanes
-        logits = 2 * _GRAPH_TOKENS * self._vocabulary
-        floats = frames + tokens * self._passing + lanes + logits
+        # The graphs for a prompt's chunks keep their frames, and share room for what passes.
+        chunks = range(0, min(chunk_tokens, MOE_CHUNK_TOKENS) + 1, _GRAPH_TOKENS)
+        graphs = 0 if wave else sum(chunks) * self._buffers + chunks[-1] * self._passing
+        short_steps = _GRAPH_TOKENS * (self._lanes + 2 * self._vocabulary)
+        floats = frames + tokens * self._passing + graphs + short_steps
         return 4 * floats + wave + chunk_tokens * self._window_bytes

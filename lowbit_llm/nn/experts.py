@@ -99,7 +99,8 @@ class LowBitExperts(PackedStacks):
         inputs = hidden_states.reshape(-1, hidden_states.shape[-1]).float()
         chosen, shares = chosen.reshape(len(inputs), -1), shares.reshape(len(inputs), -1)
         tensors = inputs, shares, *self.parameters()
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if learns or self.is_adapted:
             return self.one_by_one(inputs, chosen, shares).view_as(hidden_states)
         try:
             experts, _kept_alive = self.describe(chosen.shape[1])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..devices import operations
 from ..formats import FORMATS, Format, PackedWeight
@@ -114,6 +115,8 @@ class WeightView(LazyTensor):
 
 # Tied modules give the same view while one is alive, so `a.weight is b.weight` still tells.
 _views: weakref.WeakValueDictionary[int, WeightView] = weakref.WeakValueDictionary()
+# By packed parameter, a weak reference to its float twin.
+_unpacked = WeakTensorKeyDictionary()
 
 
 class HoldsPacked(nn.Module):
@@ -132,6 +135,7 @@ def is_low_bit(model: nn.Module) -> bool:
 
 class PackedModule(HoldsPacked):
     stores_transposed = False
+    is_head = property(lambda self: vars(self).get("_lowbit_is_head", False))
 
     def matrix_shape(self) -> tuple[int, int]:
         """Rows (outputs) and columns (inputs), as the module's own fields give them."""
@@ -152,6 +156,22 @@ class PackedModule(HoldsPacked):
 
     def unpacked(self, name: str) -> torch.Tensor:
         return self.weight.materialize()
+
+    def unpack(self) -> None:
+        """Makes it a stock float module. Those that were tied are tied again once both are so."""
+        packed: Any = self._parameters["weight"]
+        if (unpacked := _unpacked.get(packed, lambda: None)()) is None:
+            unpacked = nn.Parameter(self.unpacked("weight"), requires_grad=False)
+            _unpacked[packed] = weakref.ref(unpacked)
+        self.weight = unpacked  # type: ignore[misc]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """An adapter may bring this weight in float."""
+        given = state.get(f"{prefix}weight")
+        if given is not None and given.is_floating_point() and given.shape == self.weight.shape:
+            room: Any = given.new_empty(given.shape, dtype=torch.float32, device=self.weight.device)
+            self.weight = nn.Parameter(room, False)  # type: ignore[misc, assignment]
+        nn.Module._load_from_state_dict(self, state, prefix, *args)
 
     @property
     def weight(self) -> WeightView:

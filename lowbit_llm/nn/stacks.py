@@ -3,8 +3,12 @@
 A packed stack has all experts' rows, each expert's starting a panel, with gate above up.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,6 +22,11 @@ from .packed_module import HoldsPacked
 from .sources import ComputedSource, ExpertsSource, Source, to_stock_layout
 
 DOWN = "down_proj"
+# A LoRA adapter's down [experts, rank, inputs] and up [experts, outputs, rank].
+Factors = tuple[torch.Tensor, torch.Tensor]
+_factors = ContextVar[Mapping[tuple[nn.Module, str], list[Factors]]](
+    "factors", default=MappingProxyType({})
+)
 
 
 @dataclass(frozen=True)
@@ -186,4 +195,20 @@ class PackedStacks(HoldsPacked):
         return operations.decode(self.expert_weight(name, expert))
 
     def multiply(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        return operations.linear(self.expert_weight(name, expert), inputs)
+        output = operations.linear(self.expert_weight(name, expert), inputs)
+        for down, up in _factors.get().get((self, name), ()):
+            output = output + inputs @ down[expert].T @ up[expert].T
+        return output
+
+    @property
+    def is_adapted(self) -> bool:
+        return any(module is self and factors for (module, _), factors in _factors.get().items())
+
+    @contextmanager
+    def adapted(self, name: str, factors: list[Factors]) -> Iterator[None]:
+        """Meanwhile `multiply` adds these adapters to that stack, in this thread."""
+        before = _factors.set({**_factors.get(), (self, name): factors})
+        try:
+            yield
+        finally:
+            _factors.reset(before)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
+from ..utf8 import require_utf8
+
 # A file, or documents: each a string or a list of messages.
 Texts = str | os.PathLike[str] | Iterable[Any]
 Document = str | list[dict[str, Any]]
@@ -58,15 +60,6 @@ def _read_text(path: Path) -> str:
     if len(text) > _LARGEST_FILE_BYTES:
         raise too_large
     return require_utf8(text, str(path))
-
-
-def require_utf8(text: str, source: str) -> str:
-    """Returns text that was decoded with surrogateescape, if all its bytes were UTF-8."""
-    if wrong := re.search("[\0\udc80-\udcff]", text):
-        number = text.count("\n", 0, wrong.start()) + 1
-        problem = "not UTF-8 text: it has a zero byte" if wrong[0] == "\0" else "not UTF-8"
-        raise ValueError(f"{source}, line {number}, is {problem}. Save or convert it as UTF-8.")
-    return text
 
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ import io
 import json
 import os
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,14 @@ def _html_table(table: Table) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
+def can_plot() -> bool:
+    return find_spec("matplotlib") is not None
+
+
 def _plot(costs: list[Cost]) -> str:
     """An <img> of KL against size, and of each layer's error."""
+    if not can_plot():
+        return "<p>Plots need matplotlib: <code>pip install matplotlib</code></p>"
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")

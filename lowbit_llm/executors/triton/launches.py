@@ -112,10 +112,9 @@ def _combine(
 def _normalization(norm: Norm | None, size: int) -> Normalization:
     if norm is None:
         return Normalization()
-    return Normalization(
-        *(float(norm.epsilon), norm.kind == NormKind.LAYER or None),
-        *(norm.weight, float(norm.weight_offset), norm.bias, size * (norm.width > size)),
-    )
+    centers, head_stride = norm.kind == NormKind.LAYER or None, size * (norm.width > size)
+    offset = float(norm.weight_offset)
+    return Normalization(float(norm.epsilon), centers, norm.weight, offset, norm.bias, head_stride)
 
 
 def _heads_per_program(heads: Slice) -> int:

@@ -1,0 +1,1 @@
+"""Writing a model for programs that cannot read packed weights."""
