@@ -126,8 +126,8 @@ def save_as_released(sample, model, folder):
         sample.prepare(folder)
 
 
-def convert_folder(llama_cpp, sample, folder, path, kind):
-    arguments = folder, "--outfile", path, "--outtype", kind, "--model-name", "a", *sample.arguments
+def convert_folder(llama_cpp, sample, folder, path, kind, *flags):
+    arguments = folder, "--outfile", path, "--outtype", kind, "--model-name", "a", *flags
     process = multiprocessing.get_context("fork").Process(
         target=_run_converter, args=(llama_cpp, arguments, sample)
     )
@@ -139,7 +139,9 @@ def convert_folder(llama_cpp, sample, folder, path, kind):
 def convert(llama_cpp, sample, model, folder, kind):
     """Returns the path of the GGUF file, which has this type."""
     save_as_released(sample, model, folder)
-    convert_folder(llama_cpp, sample, folder, path := folder / f"{kind}.gguf", kind)
+    convert_folder(
+        llama_cpp, sample, folder, path := folder / f"{kind}.gguf", kind, *sample.arguments
+    )
     return path
 
 

@@ -65,8 +65,8 @@ def find_converter(checkout: str | os.PathLike[str] | None) -> Path:
     return script
 
 
-def convert(converter: Path, folder: Path, file: Path, kind: str) -> None:
-    arguments = folder, "--outfile", file, "--outtype", kind
+def convert(converter: Path, folder: Path, file: Path, kind: str, *flags: str) -> None:
+    arguments = folder, "--outfile", file, "--outtype", kind, *flags
     if failure := _run(sys.executable, converter, *arguments):
         raise ValueError(
             f"llama.cpp's converter failed: {failure}\nA newer one may know this model. {_REMEDY}"

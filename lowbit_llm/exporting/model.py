@@ -15,6 +15,7 @@ from ..nn.wrappers import has_adapters, wrapped_model
 from ..quantize.merge_lora import merge_adapter
 from . import llama_cpp
 from .float_folder import write_float_folder
+from .released_configs import prepare_for_converter
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -69,6 +70,7 @@ def export(
         (written := Path(scratch, Path(model.name_or_path).stem or "model")).mkdir()
         write_float_folder(model, origin, written, _DTYPES.get(kind, torch.bfloat16))
         if converter is not None:
-            llama_cpp.convert(converter, written, written := written / path.name, kind)
+            folder, written = written, written / path.name
+            llama_cpp.convert(converter, folder, written, kind, *prepare_for_converter(folder))
         check_output(path, dtype)
         written.replace(path)

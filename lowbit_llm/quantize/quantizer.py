@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.files import read_tensors
@@ -203,13 +204,15 @@ class LowBitQuantizer(HfQuantizer):
     def _check_shapes(self, model: Any, stored: dict[str, torch.Tensor]) -> None:
         """Of the body's float tensors: a head may differ, with `ignore_mismatched_sizes`."""
         prefix = "" if model.base_model is model else model.base_model_prefix
+        # Qwen3-VL's experts were released transposed, and transformers turns them as it loads.
+        conversions = get_checkpoint_conversion_mapping(model.config.model_type) or ()
+        steps = (step for each in conversions for step in getattr(each, "operations", ()))
+        turns_stacks = any(getattr(step, "check_dims", False) for step in steps)
         for name, parameter in model.base_model.named_parameters(prefix):
-            tensor = stored.get(name)
-            if (
-                tensor is not None
-                and tensor.is_floating_point()
-                and tensor.shape != parameter.shape
-            ):
+            if (tensor := stored.get(name)) is None or not tensor.is_floating_point():
+                continue
+            is_turned = turns_stacks and parameter.dim() == 3 and tensor.shape == parameter.mT.shape
+            if tensor.shape != parameter.shape and not is_turned:
                 raise self._wrong_shape(name, tensor.shape, parameter.shape)
 
     def _check_report(
