@@ -6,6 +6,7 @@ Those that every nn.Module has, such as `_parameters`, are used in place.
 import warnings
 from collections.abc import Callable
 from functools import wraps
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import torch
@@ -86,6 +87,13 @@ def dropped_mask_length(generation_config: Any) -> int | None:
 
 def pad_token(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
+
+
+def preprocessors_of(pipeline_class: Any) -> list[str]:
+    """The arguments of `pipeline` that this class needs, or may use."""
+    kind = resolve_name(pipeline_class) if isinstance(pipeline_class, str) else pipeline_class
+    names = "tokenizer", "processor", "image_processor", "video_processor", "feature_extractor"
+    return [name for name in names if getattr(kind, f"_load_{name}", False) is not False]
 
 
 def global_forward_hooks() -> list[Any]:

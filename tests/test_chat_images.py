@@ -338,5 +338,7 @@ def test_without_its_processor_a_model_saves_whole_and_chats_in_text(
     (source / "preprocessor_config.json").write_text(json.dumps(settings))
     assert cli.main(["convert", str(source), str(saved)]) == 0
     assert json.loads((saved / "preprocessor_config.json").read_text()) == settings
+    monkeypatch.chdir(tmp_path)
+    picture(0).save("a.png")
     said = type_in(saved, "/image a.png", "Hello")
     assert "image a.png is refused" in said and "torchvision" in said and "reused" in said

@@ -53,7 +53,8 @@ def generated(model, ids, **options):
 
 
 @pytest.mark.parametrize("family", [*KINDS, "gpt_oss"])
-def test_the_twins_give_the_cpus_logits(device, family):
+def test_the_twins_give_the_cpus_logits(device, family, monkeypatch):
+    monkeypatch.setattr("lowbit_llm.state.layout.CPU", None)  # only the CPU would pack int8 pages
     model = low_bit_model(family, options={"kv_cache": "int8"} if family == "gemma2" else None)
     sizes = {"gemma2": [62, 5], "glm_moe_dsa": [62, 5], "qwen4_moe_text": [26, 5]}.get(
         family, [3, 2]

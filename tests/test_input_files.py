@@ -53,7 +53,7 @@ def test_a_model_from_the_hub_warns_since_its_files_are_not_the_users(folder, tm
 def test_a_missing_folder_or_config_is_called_that(folder):
     for load in (AutoModelForCausalLM.from_pretrained, AutoTokenizer.from_pretrained):
         for source in ("./absent", folder / "absent"):
-            with pytest.raises(FileNotFoundError, match="no folder or file .*absent"):
+            with pytest.raises(FileNotFoundError, match="no such folder or file: .*absent"):
                 load(source)
     with pytest.raises(ValueError, match="has no config.json. Did you mean .*model"):
         AutoModelForCausalLM.load_low_bit(folder.parent)

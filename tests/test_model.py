@@ -132,7 +132,7 @@ def test_a_nan_weight_is_named_and_the_model_is_left_whole():
     "options, message",
     [
         (
-            {"load_in_low_bit": "int2"},
+            {"load_in_low_bit": "int1"},
             "int4, int3, int2, int5, int6, int8, sym_int4, asym_int4, nf4, sym_int8",
         ),
         ({"load_in_4bit": True, "optimize_model": "yes"}, "True, False or"),

@@ -49,7 +49,8 @@ def load(folder, **options):
 def room_for(model, share_of_experts):
     needs = Needs(model)
     stacks = [stack for layer in needs.layers for stack in layer.stacks]
-    fixed = needs.buffer_bytes(512, stacks) + sum(layer.cache_bytes for layer in needs.layers)
+    buffers = needs.buffer_bytes(512, stacks if share_of_experts < 1 else ())
+    fixed = buffers + sum(layer.cache_bytes for layer in needs.layers)
     left_out = (1 - share_of_experts) * sum(stack.nbytes for stack in stacks)
     return int(fixed + size_of(needs.tensors) - left_out)
 

@@ -116,7 +116,8 @@ def test_a_tokenizer_that_the_user_saved_stays_with_its_own_model_only(tmp_path,
         assert AutoTokenizer.from_pretrained(tmp_path).chat_template == TEMPLATE
     with pytest.warns(UserWarning, match="has no tokenizer"):
         second.save_low_bit(tmp_path)
-    assert set(contents(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors"}
+    own = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+    assert set(contents(tmp_path)) == own
 
 
 def test_nothing_outside_the_folder_is_removed(model, saved, tmp_path):

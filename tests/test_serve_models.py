@@ -191,8 +191,8 @@ def test_models_share_one_cache_budget(texts):
     "words, message",
     [
         (["a", "a=b"], "Two models are called a"),
-        (["a", "./missing"], "no folder or file"),
-        (["a", "missing.gguf"], "No such file"),
+        (["a", "./missing"], "no such folder or file"),
+        (["a", "missing.gguf"], "no such folder or file"),
         (["a", "b", "--memory-budget=1KB"], "a needs about"),
         (["a", "--prompt-cache-size=1GB"], "Add --prompt-cache"),
         (["a", "--prompt-cache=a/config.json"], "Choose another folder"),
