@@ -9,7 +9,7 @@ constexpr int kMaxHeadSize = 512;
 constexpr int kMaxPools = 4;
 constexpr int kMaxMatrices = 4;
 constexpr int kMaxTaps = 16;
-constexpr int kStateColumns = 16;  // value columns of a recurrent state that are stored together
+constexpr int kStateColumns = 16;   // value columns of a recurrent state that are stored together
 constexpr int kArrivalStride = 16;  // so that each rank writes to cache lines of its own
 
 // Buffers are [tokens][width]. These three are the caller's, and the others are working memory.
@@ -36,8 +36,9 @@ struct Norm {
 
 // A page holds, for each layer and KV head, keys [head_size][kPageTokens] and then values
 // [kPageTokens][value_size] in float16, or in int8 followed by float32 key and value scales.
-// A packed page holds the panels of two matrices with float32 scales instead, and then a float32 scale
-// for each value. The keys' has a row for each token. The values' has a column, and scales of one.
+// A packed page holds the panels of two matrices with float32 scales instead, and then a float32
+// scale for each value. The keys' has a row for each token. The values' has a column, and scales of
+// one.
 struct Attention {
   int32_t heads, kv_heads, head_size, value_size;  // sizes are multiples of 16
   int32_t window;                                  // keys that a query sees, with its own; 0: all
@@ -79,8 +80,9 @@ struct Experts {
   int32_t scales_input;  // an expert's share multiplies its input instead of its output
 };
 
-// What joins the ranks of a split model. In a round, each writes its parts to a board, waits for the
-// others, and reads theirs. Rounds alternate between two boards, so one barrier in each is enough.
+// What joins the ranks of a split model. In a round, each writes its parts to a board, waits for
+// the others, and reads theirs. Rounds alternate between two boards, so one barrier in each is
+// enough.
 struct Link {
   float* boards;  // [2][board_floats]
   int64_t board_floats;
