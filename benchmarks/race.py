@@ -29,9 +29,10 @@ ROWS = {
 
 
 def our_runner(folder: Path, name: str) -> Runner:
-    """`name` is a saved model or a GGUF file in the folder, perhaps followed by ":unfused"."""
-    path, _, unfused = name.partition(":")
-    model = AutoModelForCausalLM.from_pretrained(folder / path, optimize_model=not unfused)
+    """`name` is a saved model or a GGUF file in the folder, perhaps with ":unfused" or ":int8"."""
+    path, _, kind = name.partition(":")
+    options = {"optimize_model": False} if kind == "unfused" else {"kv_cache": kind or None}
+    model = AutoModelForCausalLM.from_pretrained(folder / path, **options)
 
     def run(prompt: int, new: int) -> Figures:
         time_generate(model, min(prompt, 512), 2)
