@@ -35,6 +35,31 @@ def run(capsys, monkeypatch):
     return run_command
 
 
+@pytest.mark.slow(25)
+def test_eval_scores_a_save_on_a_task(smol_folder, tmp_path):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo"}
+    rows = [{"country": country, "answer": at} for at, country in enumerate(capitals)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    task = {
+        "task": "capitals",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "rows.json"}, "cache_dir": "cache"},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "The capital of {{country}} is",
+        "doc_to_choice": list(capitals.values()),
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "capitals.yaml").write_text(json.dumps(task))
+    flags = f"--model hf --model_args pretrained={smol_folder} --device cpu --tasks capitals.yaml"
+    command = [SCRIPT, "eval", *flags.split(), "--output_path", "scores"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    scores = json.loads(next(tmp_path.glob("scores/*/results*.json")).read_text())
+    assert scores["results"]["capitals"]["acc,none"] == 1
+
+
 def test_generate(run, smol_folder):
     assert (
         "Paris"

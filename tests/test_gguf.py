@@ -37,6 +37,11 @@ EXACT = [
     "Q8_0",
     "Q2_K",
     "Q3_K",
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
     "IQ3_XXS",
     "IQ3_S",
     "Q4_K",
@@ -55,8 +60,9 @@ def random_blocks(kind, rows, columns):
     blocks = np.random.default_rng(0).integers(
         256, size=(rows, columns // weights, size), dtype=np.uint8
     )
-    scales = slice(-4, None) if kind.name in ("Q2_K", "Q3_K", "Q6_K") else slice(0, 4)
+    scales = slice(-4, None) if kind.name in ("Q2_K", "Q3_K", "Q6_K", "IQ1_M") else slice(0, 4)
     blocks[..., scales] &= 0xBF if kind != Type.MXFP4 else 0x87
+    blocks[0, 0] = 0  # as where a model's weights are all zero
     return blocks.reshape(rows, -1)
 
 

@@ -118,6 +118,7 @@ class Remote:
         return {"type": "image_url", "image_url": {"url": source}}
 
     def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f".{path.name}.{os.getpid()}")
         try:
             unfinished.write_text(json.dumps({"version": 1, "messages": self.history}), "utf-8")

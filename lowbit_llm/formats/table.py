@@ -13,6 +13,7 @@ _LAYOUTS = {
     *((bits, True, 2) for bits in (4, 5)),
     *((bits, True, 4) for bits in (2, 3, 4, 6)),
     *((bits, False, parts) for bits in (4, 8) for parts in (1, 2)),
+    (3, False, 4),
 }
 _SCALE_BYTES = {ScaleType.HALF: 2, ScaleType.FLOAT: 4, ScaleType.BYTE: 1, ScaleType.EXPONENT: 1}
 
@@ -112,6 +113,8 @@ _GAUSSIAN_4 = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29)
 # The NormalFloat quantiles (Dettmers et al., 2023), times 127.
 _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# These two have six levels, and repeat one to fill three bits.
+_IQ1_TIMES_8, _IQ2 = _with_signs((1, 7, 9, 9)), _with_signs((8, 25, 43, 43))
 _IQ3_XXS_HALVED = (2, 6, 10, 14, 18, 22, 26, 31)
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -144,6 +147,8 @@ _FOREIGN = (
     Format("q4_k", 4, _unsigned(4), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
     Format("q5_k", 5, _unsigned(5), minimum=Minimum.PLAIN, parts=2, scale_type=ScaleType.BYTE),
     Format("q6_k", 6, _signed(6), parts=4, scale_type=ScaleType.BYTE),
+    Format("iq1", 3, _IQ1_TIMES_8, parts=4, scale_type=ScaleType.BYTE),
+    Format("iq2", 3, _IQ2, parts=4, scale_type=ScaleType.BYTE),
     Format("iq3_xxs", 4, _with_signs(_IQ3_XXS_HALVED), parts=2, scale_type=ScaleType.BYTE),
     Format("iq3_s", 4, _with_signs(range(1, 16, 2)), parts=2, scale_type=ScaleType.BYTE),
     Format("iq4_nl", 4, _IQ4, parts=2),

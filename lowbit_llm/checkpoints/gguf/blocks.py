@@ -10,12 +10,18 @@ from ...formats import STORED_FORMATS
 from ...formats.panels import Fields
 from ...formats.rounded import RoundedMatrix
 from ...kernels.memory import releaser
+from ...kernels.structs import GROUPS_PER_FACTOR
 from ...nn.sources import ComputedSource, RoundedSource
 from ..bits import bit_fields
 from ..leftovers import UnsupportedError
 
-# What is left over when levels and scales are whole numbers.
-_MULTIPLIERS = {"IQ3_XXS": 0.5}
+# For each grid type: its format, and what is left over when levels and scales are whole numbers.
+_GRID_FORMATS = {
+    **dict.fromkeys(("IQ1_S", "IQ1_M"), ("iq1", 1 / 8)),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), ("iq2", 1 / 8)),
+    "IQ3_XXS": ("iq3_xxs", 1 / 2),
+    "IQ3_S": ("iq3_s", 1.0),
+}
 # The K types subtract their minimums.
 _SUBTRACTED = torch.tensor([1, -1], dtype=torch.float16, device="cpu")
 
@@ -77,21 +83,36 @@ def _q6_k(blocks: torch.Tensor) -> Fields:
     )
 
 
-def _iq3(blocks: torch.Tensor, kind: str) -> Fields:
-    """Four weights are an entry of a grid, with signs. The gguf package looks the entries up."""
-    unscaled = blocks.clone(memory_format=torch.contiguous_format)
-    if kind == "IQ3_S":
-        nibbles = bit_fields(blocks[..., -4:], 4)
-        unscaled[..., -4:] = 0
+def _sub_scales_and_factors(blocks: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of a grid type. A stored sub-scale s stands for 2s + 1."""
+    if kind == "IQ1_M":
+        # Each of four words has four 3-bit sub-scales, and on top a nibble of the factor.
+        words = _halves(blocks, 48, 4).view(torch.int16)
+        fields = torch.stack([words >> shift & 7 for shift in (0, 3, 6, 9)], dim=-1).flatten(2)
+        nibbles = blocks[..., 49::2] >> 4
+        return fields, _halves(nibbles[..., ::2] | nibbles[..., 1::2] << 4, 0, 1)
+    if kind == "IQ1_S":
+        fields = blocks[..., 35::2] >> 4 & 7
+    elif kind.endswith("XXS"):
+        fields = (blocks[..., 9::8] if kind == "IQ2_XXS" else blocks[..., 69::4]) >> 4
     else:
-        nibbles = blocks[..., 69::4] >> 4
-        unscaled[..., 69::4] &= 15
-    unscaled[..., :2].view(torch.float16).fill_(1 / _MULTIPLIERS.get(kind, 1))
-    found = gguf.quants.dequantize(unscaled.flatten(1).numpy(), gguf.GGMLQuantizationType[kind])
-    levels, codes = torch.tensor(STORED_FORMATS[kind.lower()].levels, dtype=torch.float32).sort()
-    codes = codes.to(torch.uint8)[torch.bucketize(torch.from_numpy(found), levels)]
-    scales = (1 + 2 * nibbles).flatten(1).view(torch.int8)[..., None]
-    return Fields(codes, scales, _halves(blocks, 0, 1))
+        fields = bit_fields(blocks[..., -4 if kind == "IQ3_S" else -8 :], 4)
+    return fields, _halves(blocks, 0, 1)
+
+
+def _grid(blocks: torch.Tensor, kind: str) -> Fields:
+    """Four or eight weights are an entry of a grid. The gguf package looks the entries up."""
+    name, multiplier = _GRID_FORMATS[kind]
+    format, (stored, factors) = STORED_FORMATS[name], _sub_scales_and_factors(blocks, kind)
+    scales = (2 * stored.flatten(2) + 1).to(torch.int8)
+    scales = scales.repeat_interleave(GROUPS_PER_FACTOR * format.parts // scales.shape[2], dim=2)
+    values = gguf.quants.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType[kind])
+    steps = (scales * factors.float() * multiplier)[..., None]
+    # With a factor of zero this is NaN, and any code will do.
+    found = (torch.from_numpy(values).view(*scales.shape, -1) / steps).flatten(1)
+    levels, codes = torch.tensor(format.levels, dtype=torch.float32).sort()
+    codes = codes.to(torch.uint8)[torch.bucketize(found, (levels[1:] + levels[:-1]) / 2)]
+    return Fields(codes, scales.flatten(1)[..., None], factors)
 
 
 def _iq4_xs(blocks: torch.Tensor) -> Fields:
@@ -109,7 +130,7 @@ def _mxfp4(blocks: torch.Tensor) -> Fields:
     return Fields(_planes(blocks[..., 1:], 4, 16), (blocks[..., :1] ^ 128).view(torch.int8))
 
 
-# By the name of the type, which in lower case is that of the format.
+# By the name of the type. Except for grids, that is the format's name in upper case.
 _READERS: dict[str, Callable[[torch.Tensor], Fields]] = {
     "Q4_0": partial(_plain, halves=1, bits=4),
     "Q4_1": partial(_plain, halves=2, bits=4),
@@ -122,10 +143,9 @@ _READERS: dict[str, Callable[[torch.Tensor], Fields]] = {
     "Q4_K": partial(_k, bits=4),
     "Q5_K": partial(_k, bits=5),
     "Q6_K": _q6_k,
-    "IQ3_XXS": partial(_iq3, kind="IQ3_XXS"),
-    "IQ3_S": partial(_iq3, kind="IQ3_S"),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    **{kind: partial(_grid, kind=kind) for kind in _GRID_FORMATS},
 }
 
 
@@ -144,13 +164,14 @@ def matrix_of(data: torch.Tensor, kind: gguf.GGMLQuantizationType, name: str) ->
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     rows, columns = len(data), data.shape[1] // size * weights
     if read := _READERS.get(kind.name):
-        blocks, format = data.unflatten(1, (-1, size)), STORED_FORMATS[kind.name.lower()]
+        format_name, multiplier = _GRID_FORMATS.get(kind.name, (kind.name.lower(), 1.0))
+        blocks = data.unflatten(1, (-1, size))
         matrix = RoundedMatrix(
-            format,
+            STORED_FORMATS[format_name],
             rows,
             columns,
             lambda wanted: read(blocks.index_select(0, wanted)),
-            _MULTIPLIERS.get(kind.name, 1.0),
+            multiplier,
             release=releaser(data),
         )
         return RoundedSource.of(matrix)

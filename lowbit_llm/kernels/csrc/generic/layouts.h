@@ -138,7 +138,8 @@ template <class Visit>
 LOWBIT_INLINE void with_divided_layout(const Format& format, Visit&& visit) {
   if (format.parts == 4) {
     if (format.bits == 2) return visit(Layout<2, true, 4>{});
-    if (format.bits == 3) return visit(Layout<3, true, 4>{});
+    if (format.bits == 3)
+      return is_narrow(format) ? visit(Layout<3, true, 4>{}) : visit(Layout<3, false, 4>{});
     return format.bits == 6 ? visit(Layout<6, true, 4>{}) : visit(Layout<4, true, 4>{});
   }
   if (format.bits == 5) return visit(Layout<5, true, 2>{});
