@@ -58,13 +58,13 @@ def run_openvino(
 def find_peers(peers: Path, size: str, threads: int) -> dict[str, dict[str, Runner]]:
     """The settings of each peer whose files are there."""
     found: dict[str, dict[str, Runner]] = {}
-    for kind in ("Q4_0", "Q4_K_M", "IQ4_XS", "MXFP4"):
+    for kind in ("Q4_0", "Q4_K_M", "IQ4_XS", "MXFP4", "Q2_K", "Q3_K_M", "IQ3_S"):
         if (file := peers / size / f"{kind}.gguf").exists():
             run = partial(run_llama, peers / "llama/bin", file, threads)
             found[f"llama.cpp {kind}"] = {f"repack {flag}": partial(run, flag) for flag in (0, 1)}
     if (folder := peers / size / "openvino").exists():
         default = {"INFERENCE_NUM_THREADS": threads}
-        group = 128 if size == "1.7B" else 64
+        group = 64 if size in ("135M", "360M") else 128
         tuned = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": group}
         run = partial(run_openvino, peers / "venv/bin/python", folder)
         found["OpenVINO"] = {"default": partial(run, default), "f32": partial(run, default | tuned)}

@@ -25,6 +25,7 @@ ROWS = {
     "decode": (1, 64, ["decode"]),
     "long": (4096, 32, ["prefill", "decode"]),
     "longer": (8192, 32, ["prefill", "decode"]),
+    "longest": (16384, 32, ["prefill", "decode"]),
 }
 
 

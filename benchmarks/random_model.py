@@ -33,6 +33,16 @@ SHAPES = {
         num_key_value_heads=8,
         max_position_embeddings=131072,
     ),
+    # 6 of Llama 3.2 1B's 16 layers.
+    "llama-1b-cut": transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=6,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        tie_word_embeddings=True,
+    ),
     "qwen3.5-9b": transformers.Qwen3_5TextConfig(),
     "qwen3.5-35b-a3b": transformers.Qwen3_5MoeTextConfig(),
     "qwen3-moe-3b": transformers.Qwen3MoeConfig(
