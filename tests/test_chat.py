@@ -330,7 +330,7 @@ def test_dropping_many_turns_tokenizes_the_history_a_few_times(model, tokenizer,
 def page(monkeypatch):
     """A notebook's shell, which keeps what is displayed."""
     shell = types.SimpleNamespace(kernel=None, execution_count=1, updates=[])
-    shell.displayhook = types.SimpleNamespace(is_active=True)
+    shell.displayhook = types.SimpleNamespace(msg={})
     handle = types.SimpleNamespace(update=lambda data, raw: shell.updates.append(data))
     monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
     display = types.SimpleNamespace(display=lambda *_, **__: handle)
@@ -342,9 +342,9 @@ def test_a_reply_is_silent_only_as_the_result_of_its_own_cell(chat, page):
     reply = chat.send("one")
     assert page.updates[-1]["text/plain"] == reply and callable(reply._ipython_display_)
     assert type(copy.deepcopy(reply)) is str
-    page.displayhook.is_active = False
+    page.displayhook.msg = None
     assert reply._ipython_display_ is None
-    page.displayhook.is_active, page.execution_count = True, 2
+    page.displayhook.msg, page.execution_count = {}, 2
     assert reply._ipython_display_ is None
 
 

@@ -114,6 +114,9 @@ def test_notebook(tmp_path, shortened, name):
         if "reused" in (html := output.get("data", {}).get("text/html", ""))
     ]
     assert all("<p>" in reply or "<li>" in reply or "<pre>" in reply for reply in replies)
+    shown = {each["data"]["text/plain"] for each in outputs if each.output_type == "display_data"}
+    results = {each["data"]["text/plain"] for each in outputs if "execution_count" in each}
+    assert not results & set(map(repr, shown)), "a reply is shown twice"
     reused = [int(re.findall(r"\((\d+) reused", reply)[-1]) for reply in replies]
     assert reused[0] == 0 and min(reused[1:]) > (1000 if name == "long_document" else 30)
 

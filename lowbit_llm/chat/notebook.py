@@ -56,7 +56,8 @@ class ShownText(str):
     @property
     def _ipython_display_(self) -> Callable[[], None] | None:
         """A function takes the place of IPython's own output. `display(reply)` still shows it."""
-        is_cells_result = getattr(self._shell.displayhook, "is_active", True)
+        # A kernel's hook has a message while it formats a result. It never sets `is_active`.
+        is_cells_result = getattr(self._shell.displayhook, "msg", None) is not None
         is_shown = is_cells_result and self._shell.execution_count == self._cell
         return (lambda: None) if is_shown else None
 
