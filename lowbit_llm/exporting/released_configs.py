@@ -57,6 +57,15 @@ def _qwen4(config: Fields) -> Fields:
     return {"layer_types": kinds, "eos_token_id": ends[::-1] if isinstance(ends, list) else ends}
 
 
+def _sarvam(config: Fields) -> Fields:
+    """transformers saves it as GLM-4.5, whose special tokens the converter would look for."""
+    return _AS_WRITTEN | {
+        "architectures": ["SarvamMoEForCausalLM"],
+        "num_experts": config["n_routed_experts"],
+        "num_shared_experts": config["n_shared_experts"],
+    }
+
+
 _CHANGES: dict[str, Callable[[Fields], Fields]] = {
     "bamba": lambda config: {
         "attn_rotary_emb": int(
@@ -83,6 +92,7 @@ _CHANGES: dict[str, Callable[[Fields], Fields]] = {
         {"text_config": config["text_config"] | _qwen4(config["text_config"])} | _AS_WRITTEN
     ),
     "qwen4_exp_text": lambda config: _qwen4(config) | _AS_WRITTEN,
+    "sarvam_moe": _sarvam,
 }
 # Unless it is told otherwise, the converter takes these to have an MTP layer.
 _ALWAYS_WITH_MTP = "qwen3_next", "qwen3_5", "qwen4", "mimo"

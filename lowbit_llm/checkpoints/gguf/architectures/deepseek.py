@@ -80,7 +80,8 @@ def deepseek2(get: Metadata) -> Layout:
     if not get("expert_count", 0):  # as Youtu
         get.ignore("leading_dense_block_count")
         return _layout("deepseek_v3", get, {"first_k_dense_replace": get.layers})
-    if get.has("exp_probs_b.bias"):
+    # If all layers are dense, no tensor shows how experts would be routed.
+    if get.has("exp_probs_b.bias") or get("expert_gating_func", SOFTMAX) == SIGMOID:
         settings = grouped_experts(get, SIGMOID)
         if get.file.metadata.get("tokenizer.ggml.pre") == "glm4":
             return _layout(
