@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-ROUNDS = 5
+ROUNDS = 3
 SCRIPT = str(Path(sys.executable).with_name("lowbit-llm"))
 QUESTION = "What is the capital of France?", "--max-new-tokens", "4"
 

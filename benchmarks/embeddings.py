@@ -27,7 +27,7 @@ ROUNDS = 3
 def main() -> None:
     name, *peer = sys.argv[1:]
     in_float, threads = SentenceTransformer(name, device="cpu"), torch.get_num_threads()
-    sample = (Path(lowbit_llm.__file__).parent / "verify/sample.txt").read_text("utf-8")
+    sample = (Path(lowbit_llm.__file__).parent / "quantize/sample.txt").read_text("utf-8")
     ids = in_float.tokenizer.encode(sample, add_special_tokens=False, verbose=False)
 
     def cut(count: int, tokens: int) -> list[str]:

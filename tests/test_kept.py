@@ -1,5 +1,6 @@
 """Conversions that are kept on disk, `list` and `rm`, and the names that commands take."""
 
+import io
 import os
 import shutil
 import threading
@@ -62,6 +63,19 @@ def test_a_hub_name_follows_its_commit_and_works_without_a_connection(source, mo
     with first.writing() as folder:
         (folder / "config.json").touch()
     assert keeping.entry_for("owner/model", "AutoModel", options) == first
+
+
+@pytest.mark.slow(20)
+def test_a_second_start_by_hub_name_makes_one_request(source, monkeypatch):
+    command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "Hi", "--max-new-tokens", "1"]
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert cli.main(command) == 0
+    requests, hooks = [], huggingface_hub.get_session().event_hooks
+    monkeypatch.setitem(hooks, "request", [*hooks["request"], requests.append])
+    assert cli.main(command) == 0
+    # A redirect repeats the file's name.
+    assert {each.url.path.rpartition("/")[2] for each in requests} == {"config.json"}
+    assert sum("/main/" in each.url.path for each in requests) == 1
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "lowbit_kept.json"])

@@ -9,6 +9,7 @@ from ..checkpoints.foreign import stored_quantization
 from ..devices.probe import present_devices
 from ..generation.runtime import origin_of
 from ..loading import auto
+from ..loading.keeping import at_kept_revision
 from ..loading.memory_plan import indexed
 from ..loading.tokenizer import AutoTokenizer
 from ..models.vision_wrappers import sees_images
@@ -55,12 +56,13 @@ def given_tokenizer(arguments: argparse.Namespace) -> Any:
 
 
 def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
-    source = resolve(arguments.model)
-    stored = stored_quantization(source) if not Path(source).is_file() else {"quant_method": "gguf"}
+    source, keeps = resolve(arguments.model), not vars(arguments).get("no_cache", True)
+    where, is_file = at_kept_revision(source, {}) if keeps else {}, Path(source).is_file()
+    stored = {"quant_method": "gguf"} if is_file else stored_quantization(source, **where)
     is_gguf = stored.get("quant_method") == "gguf"
     if (
         is_gguf
-        and not Path(source).is_file()
+        and not is_file
         and source.count("/") >= 2
         and not source.startswith(("/", ".", "~"))
         and not os.path.isdir(os.path.dirname(source))
@@ -68,7 +70,7 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
         owner, repository, options["gguf_file"] = source.split("/", 2)
         source = f"{owner}/{repository}"
     elif is_gguf:
-        options["gguf_file"] = source if Path(source).is_file() else None
+        options["gguf_file"] = source if is_file else None
     if "kv_cache" in arguments:
         options |= {"kv_cache": arguments.kv_cache, "optimize_model": not arguments.no_optimize}
     if vars(arguments).get("ranks", 1) > 1:
@@ -85,13 +87,13 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Any:
             formats.pop(pattern, None)
             formats[pattern] = format
         options["modules_to_not_convert"] = arguments.keep_float
-    auto_class = auto.AutoModelForCausalLM if is_gguf else auto.auto_class_for(source)
+    auto_class = auto.AutoModelForCausalLM if is_gguf else auto.auto_class_for(source, **where)
     return auto_class.from_pretrained(
         source,
         load_in_low_bit=arguments.format or (None if stored else "int4"),
         trust_remote_code=arguments.trust_remote_code,
         tokenizer=given_tokenizer(arguments),
-        keep_converted=not vars(arguments).get("no_cache", True),
+        keep_converted=keeps,
         **options,
     )
 

@@ -26,7 +26,7 @@ from ..quantize.request import Placement, Request, requesting
 from ..quantize.texts import Texts, read_texts
 from ..ranks.tp_plan import join_ranks, split_loaded, telling_of_failure
 from .equip import CacheFormat, Optimize, check_options, equip, report_unfused
-from .keeping import load_kept
+from .keeping import at_kept_revision, load_kept
 
 # transformers has this class under AutoModelForImageTextToText only.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")
@@ -145,7 +145,8 @@ class _LowBitAuto:
                 ranks that torchrun has started.
         """
         source = pretrained_model_name_or_path
-        stored = stored_quantization(source, **kwargs)
+        where = at_kept_revision(os.fspath(source), kwargs) if keep_converted else kwargs
+        stored = stored_quantization(source, **where)
         is_ours = stored.get("quant_method") == METHOD
         if load_in_4bit and load_in_8bit:
             raise ValueError("Pass either load_in_4bit or load_in_8bit, not both.")
@@ -328,9 +329,9 @@ def transformers_name(name: str) -> Any:
     return globals()[name]
 
 
-def auto_class_for(source: str) -> Any:
+def auto_class_for(source: str, **where: Any) -> Any:
     """The Auto class that builds the checkpoint's own architecture, head included."""
-    config, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **where)
     architectures = set(config.get("architectures") or ())
     if name := auto_class_name(config.get("model_type"), architectures):
         return transformers_name(name)

@@ -77,6 +77,21 @@ def _hub_revision(name: str, options: Options) -> str | None:
     return None
 
 
+def at_kept_revision(source: str, options: Options) -> Options:
+    """Options with which a hub model's config is read from disk, if a conversion of it is kept.
+
+    Each file of a branch costs a request. One request, in `entry_for`, then finds a newer commit.
+    """
+    kept = (each.entry.revision for each in stored_entries() if each.entry.source == source)
+    if options.get("revision") or os.path.exists(source) or not (commit := next(kept, None)):
+        return options
+    cached = huggingface_hub.try_to_load_from_cache(
+        source, CONFIG_NAME, options.get("cache_dir"), commit
+    )
+    on_disk = {"revision": commit, "local_files_only": True}
+    return options | on_disk if isinstance(cached, str) else options
+
+
 def entry_for(source: str, auto_class: str, options: Options) -> Entry:
     ignored = _RUNNING | {"cache_dir", "local_files_only", "proxies", "token"}
     given = {n: v for n, v in options.items() if n not in ignored and v not in (None, {}, [])}
