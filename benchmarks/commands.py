@@ -4,13 +4,14 @@ usage: python benchmarks/commands.py HUB_NAME
 """
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+
+from server import serving
 
 ROUNDS = 3
 SCRIPT = str(Path(sys.executable).with_name("lowbit-llm"))
@@ -32,28 +33,21 @@ def first_output(*arguments: str) -> float:
 def main() -> None:
     name, seconds = sys.argv[1], defaultdict(list)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LOWBIT_CACHE"], saved = f"{folder}/cache", f"{folder}/saved"
         first_output("convert", name, saved)
-        server = subprocess.Popen([SCRIPT, "serve", saved, "--port", str(port)])
-        commands = {
-            "generate, by hub name": ("generate", name, *QUESTION),
-            "generate, from a saved folder": ("generate", saved, *QUESTION),
-            "generate --url": ("generate", "--url", f"127.0.0.1:{port}", *QUESTION),
-            "--help": ("--help",),
-            "list": ("list",),
-        }
-        try:
-            # This converts the model, which also gives the server time to start.
-            first_output(*commands["generate, by hub name"])
+        first_output("generate", name, *QUESTION)  # keeps the conversion
+        with serving(saved) as (http, _):
+            commands = {
+                "generate, by hub name": ("generate", name, *QUESTION),
+                "generate, from a saved folder": ("generate", saved, *QUESTION),
+                "generate --url": ("generate", "--url", str(http.base_url), *QUESTION),
+                "--help": ("--help",),
+                "list": ("list",),
+            }
             for _ in range(ROUNDS):
                 for label, arguments in commands.items():
                     seconds[label].append(first_output(*arguments))
-        finally:
-            server.terminate()
-            server.wait()
     for label, found in seconds.items():
         print(f"{label}: {min(found):.2f} ({max(found):.2f})")
 

@@ -40,4 +40,4 @@ def test_block_drafts_leave_the_text_as_it_is(tmp_path, low_bit):
     expected = model.generate(ids, lookahead=0, **options)
     found = model.generate(ids, assistant_model=drafter, speculation_type="dflash", **options)
     assert torch.equal(found, expected)
-    assert len(steps) > 2 and all(steps)
+    assert len(steps) > 2 and all(map(all, steps))
