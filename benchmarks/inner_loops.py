@@ -20,8 +20,6 @@ LOOPS = [
     ("neon_dotprod", "neoverse-v1", 8, "sdot", "sdot", 4),
     ("neon_i8mm", "neoverse-v1", 8, "sdot", "smmla", 8),
     ("avx_vnni", "alderlake", 16, "vpdpbusd", "vpdpbusd", 6),
-    # Scaling the sums takes longer than the matrix unit does, and runs beside it.
-    ("amx", "icelake-server", 32, "vpdpbusd", "vcvtdq2ps", 1),
 ]
 _INSTANCE = """
 #define LOWBIT_ISA {isa}
@@ -74,7 +72,7 @@ def main() -> None:
         assembly = assembly_of(isa)
         one = loop_of(assembly, r"13multiply_tile\w*LayoutILi4", mark_of_one)
         tile = rf"13multiply_tile\w*LayoutILi8\w*Li{tokens}EEEv"
-        many = loop_of(assembly, r"ManyTokens\w*8multiply" if isa == "amx" else tile, mark_of_many)
+        many = loop_of(assembly, tile, mark_of_many)
         print(
             f"| `{isa}` | {cpu} | {rows * 34 / cycles(one, isa, cpu):.1f} "
             f"| {tokens * rows * 64 / cycles(many, isa, cpu):.0f} |",

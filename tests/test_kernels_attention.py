@@ -72,18 +72,20 @@ def test_matches_the_reference_and_ignores_chunks_and_threads(
     tokens=st.sampled_from([1, 5, 7, 49, 70]),
     window=st.sampled_from([0, 0, 24, 300]),
     bits=st.sampled_from([4, 8]),
+    soft_cap=st.sampled_from([0, 0, 2.5]),
 )
-def test_attention_in_integers(isa, sizes, group, past, tokens, window, bits):
+@example(sizes=(512, 512), group=7, past=250, tokens=9, window=0, bits=8, soft_cap=0)
+def test_attention_in_integers(isa, sizes, group, past, tokens, window, bits, soft_cap):
     shape, length = PageShape(2, 2, sizes[0], False, sizes[1], packed_bits=bits), past + tokens
     pages, in_torch = Pages(shape), Pages(shape)
     given_states = [torch.randn(length, 2, size) for size in sizes]
-    queries, options = 2 * torch.randn(tokens, 2 * group, sizes[0]), (sizes[0] ** -0.5, window, 0)
+    queries = 2 * torch.randn(tokens, 2 * group, sizes[0])
+    options = sizes[0] ** -0.5, window, soft_cap
     kernels.append([pages], 1, [0], [length], *given_states)
     in_torch.reserve(0, length, 0)
     in_torch.write(1, 0, *given_states)
     cached = [pages.read(1, length, field) for field in (0, 1)]
     for field, states in enumerate(each.transpose(0, 1) for each in given_states):
-        assert relative_error(cached[field], states) < (0.13 if bits == 4 else 0.008)
         assert torch.equal(cached[field], shape.as_stored(states, field))
 
     together = kernels.attend([pages], 1, [past], [tokens], queries, *options)
@@ -98,6 +100,16 @@ def test_attention_in_integers(isa, sizes, group, past, tokens, window, bits):
         assert torch.equal(alone[0], together[token])
 
 
+@pytest.mark.parametrize("sizes", [(64, 64), (192, 128)])
+@pytest.mark.parametrize("bits, limit", [(4, 0.13), (8, 0.008)])
+def test_what_packed_pages_lose(isa, sizes, bits, limit):
+    pages = Pages(PageShape(1, 2, sizes[0], False, sizes[1], packed_bits=bits))
+    given_states = [torch.randn(100, 2, size) for size in sizes]
+    kernels.append([pages], 0, [0], [100], *given_states)
+    for field, states in enumerate(given_states):
+        assert relative_error(pages.read(0, 100, field), states.transpose(0, 1)) < limit
+
+
 @pytest.mark.filterwarnings("ignore:This model has")
 @pytest.mark.parametrize("int8, bits", [(False, 0), (True, 0), (False, 4), (False, 8)])
 def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8, bits):
@@ -107,6 +119,26 @@ def test_what_lies_past_the_end_of_the_cache_is_never_used(isa, int8, bits):
     garbage = torch.full((54, 1, 64), float("nan"))
     kernels.append([pages], 0, [10], [54], garbage, garbage)
     assert torch.equal(kernels.attend([pages], 0, [0], [10], states, 0.1), clean)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("size", [1e-20, 1, -1e20])
+def test_equal_weights_on_the_largest_codes_do_not_overflow(isa, bits, size):
+    pages, values = Pages(PageShape(1, 1, 64, False, packed_bits=bits)), torch.zeros(300, 1, 64)
+    values[..., 0] = size  # once rotated, every code is the lowest
+    kernels.append([pages], 0, [0], [300], torch.zeros_like(values), values)
+    output = kernels.attend([pages], 0, [0], [300], torch.randn(300, 1, 64), 1)
+    torch.testing.assert_close(output / size, values / size, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:This model has")
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("field", [0, 1])
+def test_a_nan_in_the_cache_reaches_every_token_that_sees_it(isa, bits, field):
+    pages, states = Pages(PageShape(1, 1, 64, False, packed_bits=bits)), torch.randn(2, 300, 1, 64)
+    states[field, 70] = torch.nan
+    kernels.append([pages], 0, [0], [300], *states)
+    assert kernels.attend([pages], 0, [0], [300], torch.randn(300, 1, 64), 0.1)[70:].isnan().all()
 
 
 def test_huge_keys_saturate_instead_of_becoming_infinite(isa):

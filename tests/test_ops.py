@@ -72,6 +72,7 @@ def test_every_op_matches_its_twin(isa, models, name):
         tables = model.decoder.rotary_tables(torch.arange(tokens)[None] + state.length)
         rotary = [(cos[0], sin[0]) for cos, sin in tables]
         twin = TwinStep({0: torch.randn(tokens, width)}, ids, rotary, keep, stores)
+        twin.rounds_weights = isa != "amx"
         for before, op in zip([None, *program], program, strict=False):
             # The experts need their router in the same call, and that destroys its scores.
             if not isinstance(op, ops.RoutedExperts):

@@ -98,8 +98,11 @@ def rounded_queries(queries: torch.Tensor) -> torch.Tensor:
     return _rotate_groups(_in_int8(_rotate_groups(queries)))
 
 
-def weighted_sum(weights: torch.Tensor, values: torch.Tensor, bits: int) -> torch.Tensor:
+def weighted_sum(
+    weights: torch.Tensor, values: torch.Tensor, bits: int, rounds_weights: bool
+) -> torch.Tensor:
     """Softmax weights [..., queries, keys] times stored values [..., keys, size], in integers."""
     levels, steps = Rounded.of(values, 1, bits)
     scaled = F.pad(weights * steps.mT, (0, -weights.shape[-1] % PAGE_TOKENS))
-    return _rotate_groups(_in_int8(scaled)[..., : weights.shape[-1]] @ levels)
+    scaled = _in_int8(scaled) if rounds_weights else scaled
+    return _rotate_groups(scaled[..., : weights.shape[-1]] @ levels)

@@ -28,6 +28,8 @@ class TwinStep:
     keep: int = 1
     stores: dict[Any, Any] = field(default_factory=dict)  # by place. Pass it on to the next step.
     ahead: torch.Tensor | int = 0  # the later tokens that each token sees
+    # Whether attention in integers rounds its softmax to int8. AMX keeps 16 bits.
+    rounds_weights: bool = True
 
     def _view(self, heads: Slice) -> torch.Tensor:
         """[tokens, runs, heads in a run, size]"""
@@ -271,7 +273,9 @@ def _attend(op: ops.Attend, step: TwinStep) -> None:
         scores = torch.cat((scores, sinks), dim=-1)
     weights = scores.softmax(-1)[..., : len(keys)]
     if bits:
-        sums = packed_pages.weighted_sum(weights, values.transpose(0, 1)[:, None], bits)
+        sums = packed_pages.weighted_sum(
+            weights, values.transpose(0, 1)[:, None], bits, step.rounds_weights
+        )
         step.write(op.destination, sums.permute(2, 0, 1, 3))
     else:
         step.write(op.destination, torch.einsum("hgqk,khd->qhgd", weights, values))

@@ -33,7 +33,8 @@ inline void tile_stored(int tile, void* to, size_t stride) {
   for (int row = 0; row < tiles.rows(tile); ++row)
     std::memcpy((char*)to + row * stride, tiles.data[tile][row], tiles.row_bytes(tile));
 }
-inline void tile_dpbsud(int sums, int left, int right) {
+template <class Left>
+void tile_products(int sums, int left, int right) {
   const int depth = tiles.rows(right);
   if (tiles.rows(sums) != tiles.rows(left) || tiles.row_bytes(left) != 4 * depth ||
       tiles.row_bytes(sums) != tiles.row_bytes(right)) {
@@ -45,7 +46,8 @@ inline void tile_dpbsud(int sums, int left, int right) {
     std::memcpy(lanes, tiles.data[sums][row], sizeof lanes);
     for (int quad = 0; quad < depth; ++quad) {
       for (int at = 0, end = tiles.row_bytes(sums); at < end; ++at)
-        lanes[at / 4] += static_cast<int8_t>(a[row][4 * quad + at % 4]) * b[quad][at];
+        lanes[at / 4] +=
+            static_cast<Left>(a[row][4 * quad + at % 4]) * static_cast<int8_t>(b[quad][at]);
     }
     std::memcpy(tiles.data[sums][row], lanes, sizeof lanes);
   }
@@ -56,10 +58,14 @@ inline void tile_dpbsud(int sums, int left, int right) {
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stored
-#undef _tile_dpbsud
+#undef _tile_stream_loadd
+#undef _tile_dpbssd
+#undef _tile_dpbusd
 #define _tile_loadconfig stand_in::tile_loadconfig
 #define _tile_release stand_in::tile_release
 #define _tile_zero stand_in::tile_zero
 #define _tile_loadd stand_in::tile_loadd
 #define _tile_stored stand_in::tile_stored
-#define _tile_dpbsud stand_in::tile_dpbsud
+#define _tile_stream_loadd stand_in::tile_loadd
+#define _tile_dpbssd stand_in::tile_products<int8_t>
+#define _tile_dpbusd stand_in::tile_products<uint8_t>

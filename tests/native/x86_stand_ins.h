@@ -1,6 +1,7 @@
 // Intrinsics that SIMDe 0.7 lacks, lane by lane as Intel's manual defines them.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -42,12 +43,33 @@ inline __m512i cvtepi8_epi32(__m128i bytes) {
       bytes, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); });
 }
 
+template <class Function>
+__m512 by_lanes(__m512 first, __m512 second, Function function) {
+  float lanes[2][16];
+  std::memcpy(lanes[0], &first, sizeof first);
+  std::memcpy(lanes[1], &second, sizeof second);
+  for (int i = 0; i < 16; ++i) lanes[0][i] = function(lanes[0][i], lanes[1][i]);
+  std::memcpy(&first, lanes[0], sizeof first);
+  return first;
+}
+// Only as the kernels use it, which is to round down to whole numbers.
+inline __m512 reduce_ps(__m512 values) {
+  return by_lanes(values, values, [](float x, float) { return x - std::floor(x); });
+}
+inline __m512 scalef_ps(__m512 values, __m512 powers) {
+  return by_lanes(values, powers, [](float x, float y) { return x * std::exp2(std::floor(y)); });
+}
+
 }  // namespace stand_in
 
 #undef _mm512_dpbusd_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_reduce_ps
+#undef _mm512_scalef_ps
+#define _mm512_reduce_ps(values, rounding) stand_in::reduce_ps(values)
+#define _mm512_scalef_ps stand_in::scalef_ps
 #define _mm256_dpbusd_avx_epi32 stand_in::dpbusd
 #define _mm512_dpbusd_epi32 stand_in::dpbusd
 #define _mm512_cvtph_ps stand_in::cvtph_ps

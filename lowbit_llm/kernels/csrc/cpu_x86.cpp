@@ -52,6 +52,7 @@ Features features() {
   // A CPU with VNNI has no use for those kernels, and is spared building them.
   found.avx512_alone = avx512 && !found.avx512_vnni;
   found.amx = found.avx512_vnni && has_bits(saved, {17, 18}) &&
+              has_bits(extended.ecx, {/* VBMI */ 1}) &&
               has_bits(extended.edx, {/* TILE */ 24, /* INT8 */ 25});
   return found;
 }

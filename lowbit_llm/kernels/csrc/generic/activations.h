@@ -5,14 +5,22 @@
 constexpr int kRunQuads = 8, kRunPairs = 3;
 LOWBIT_INLINE Ints is_paired(Ints quads) { return (quads & (kRunQuads - 1)) < 2 * kRunPairs; }
 
+// Where a rounded group goes.
+struct InputPlace {
+  int8_t* values;
+  InputScales& scales;
+};
+
 // Adds what the instruction set's ManyTokens needs of a group.
 #ifdef LOWBIT_PAIRED_INPUTS
 #include LOWBIT_PAIRED_INPUTS
 #else
-LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputGroup&) {}
+LOWBIT_INLINE void prepare_for_many_tokens(const Format&, InputPlace) {}
 #endif
 
 // Groups are stored [tile of kTileTokens tokens][group][token], the order in which a tile reads.
+// For a matrix unit, a tile's group has all its tokens' values first, and then their scales. It
+// loads rows that are whole cache lines twice as fast.
 struct RoundedInput {
   InputGroup* groups;
   int64_t tokens, groups_per_token;
@@ -21,15 +29,24 @@ struct RoundedInput {
   int tile_tokens(int64_t first_token) const {
     return static_cast<int>(std::min<int64_t>(kTileTokens, tokens - first_token));
   }
-  InputGroup& at(int64_t token, int64_t group) const {
-    const int64_t first = token / kTileTokens * kTileTokens;
-    return tile(first)[group * tile_tokens(first) + token - first];
+  bool has_values_apart() const { return LOWBIT_MATRIX_UNIT && tokens > kDirectTokens; }
+  // From one token's values to the next one's, within a tile.
+  int64_t values_stride() const {
+    return has_values_apart() ? sizeof(InputValues) : sizeof(InputGroup);
+  }
+  LOWBIT_INLINE InputPlace at(int64_t token, int64_t group) const {
+    const int64_t first = token / kTileTokens * kTileTokens, index = token - first;
+    InputGroup* const all = tile(first) + group * tile_tokens(first);
+    if (!has_values_apart()) return {all[index].values, all[index]};
+    int8_t* const values = reinterpret_cast<int8_t*>(all);
+    return {values + index * kGroupSize,
+            reinterpret_cast<InputScales*>(values + tile_tokens(first) * kGroupSize)[index]};
   }
 };
 
 template <int Parts>
 LOWBIT_INLINE void sum_parts(const Ints (&integers)[kGroupVectors], bool narrow,
-                             InputGroup& rounded) {
+                             InputScales& rounded) {
   constexpr int kVectors = kGroupVectors / Parts;
   LOWBIT_UNROLL
   for (int part = 0; part < Parts; ++part) {
@@ -48,7 +65,7 @@ LOWBIT_INLINE void sum_parts(const Ints (&integers)[kGroupVectors], bool narrow,
 // scale * sum(values) of a part, which a weight's minimum multiplies. A group has no room for four
 // of them. Such formats are narrow, so their dot_start is that sum times minus the bias.
 template <int Parts>
-LOWBIT_INLINE Floats input_total(const InputGroup& input, int part) {
+LOWBIT_INLINE Floats input_total(const InputScales& input, int part) {
   if constexpr (Parts <= kMostPartsWithTotals) return splat(input.total[part]);
   return to_floats(Dot<true>::finish(splat_int(input.dot_start[part]))) *
          (input.scale / -kNarrowBound);
@@ -87,7 +104,8 @@ LOWBIT_INLINE float choose_scale(const Floats (&values)[kGroupVectors], const Fo
 }
 
 LOWBIT_INLINE void round_group(const Floats (&values)[kGroupVectors], float scale,
-                               const Format& format, InputGroup& rounded) {
+                               const Format& format, InputPlace place) {
+  InputScales& rounded = place.scales;
   const float inverse = scale > 1e-35f ? 1 / scale : 0;
   const bool finite = !std::isnan(scale), narrow = is_narrow(format);
   Ints integers[kGroupVectors];
@@ -97,12 +115,12 @@ LOWBIT_INLINE void round_group(const Floats (&values)[kGroupVectors], float scal
   }
   LOWBIT_UNROLL
   for (int i = 0; i < kGroupVectors; i += 4)
-    store(rounded.values + i * kLanes, to_int8s(integers + i));
+    store(place.values + i * kLanes, to_int8s(integers + i));
   rounded.scale = scale;
   if (format.parts == 1) sum_parts<1>(integers, narrow, rounded);
   if (format.parts == 2) sum_parts<2>(integers, narrow, rounded);
   if (format.parts == 4) sum_parts<4>(integers, narrow, rounded);
-  prepare_for_many_tokens(format, rounded);
+  prepare_for_many_tokens(format, place);
 }
 
 // Whether two matrices that take the same floats can also share the rounded input.
@@ -140,7 +158,7 @@ LOWBIT_INLINE void round_groups(const Matrix& matrix, int64_t count, Read&& read
 // group. `spare` has room for a padded row of floats.
 template <class Read>
 LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token, int64_t begin,
-                               int64_t end, InputGroup* first_group, int64_t stride, void* spare) {
+                               int64_t end, const RoundedInput& rounded, void* spare) {
   float* const row = static_cast<float*>(spare);
   for (int64_t column = 0; matrix.input_order && column < matrix.columns; column += kGroupSize) {
     Floats values[kGroupVectors];
@@ -157,7 +175,7 @@ LOWBIT_INLINE void round_token(const Matrix& matrix, Read&& read, int64_t token,
   };
   round_groups(
       matrix, end - begin, read_group, [&](int64_t index) { return begin + index; },
-      [&](int64_t index) -> InputGroup& { return first_group[(begin + index) * stride]; });
+      [&](int64_t index) { return rounded.at(token, begin + index); });
 }
 
 // A `read` for round_input over plain rows.

@@ -2,6 +2,10 @@
 // block's segments of keys, and if that is not enough, the blocks are made smaller.
 
 class AttentionRun {
+  struct Workspace : AttentionWorkspace {
+    PackedWorkspace packed;
+  };
+
  public:
   // Takes memory for fewer tokens too.
   AttentionRun(Scratch& scratch, int threads, int64_t most_heads, const Batch& batch) {
@@ -11,7 +15,7 @@ class AttentionRun {
         may_split ? std::min<int64_t>(batch.tokens * most_heads, threads * kBlockRows) : 0;
     // Rounded up, so that a growing context seldom allocates.
     most_partials_ = std::min(rows * round_up(segments, 16), threads * kPartialsPerWorker);
-    workspaces_ = scratch.take<AttentionWorkspace>(threads);
+    workspaces_ = scratch.take<Workspace>(threads);
     partials_ = scratch.take<Partial>(most_partials_);
     merged_ = scratch.take<Partial>(rows);
   }
@@ -95,7 +99,7 @@ class AttentionRun {
   };
 
   void share_blocks(Worker& worker, const Items& items) const {
-    AttentionWorkspace& workspace = workspaces_[worker.index];
+    Workspace& workspace = workspaces_[worker.index];
     worker.share(items.count(), [&](int64_t item) {
       const QueryBlock block = items.find(item).first;
       load_queries(block, workspace);
@@ -140,7 +144,7 @@ class AttentionRun {
     });
   }
 
-  static void load_queries(const QueryBlock& block, AttentionWorkspace& workspace) {
+  static void load_queries(const QueryBlock& block, Workspace& workspace) {
     for (int64_t row = 0; row < block.rows; ++row) {
       float* to = workspace.queries[row];
       for (const Heads* part : {&block.call.queries, &block.call.value_queries}) {
@@ -149,7 +153,15 @@ class AttentionRun {
           store(to, load<Floats>(query + i) * block.call.attention.scale);
       }
     }
-    if (block.call.attention.packed_bits) round_queries(block, workspace);
+    if (!block.call.attention.packed_bits) return;
+    round_alone(PackedHead(block.call.attention, block.sequence, block.kv_head).key_matrix(),
+                rounded_queries(block, workspace), ReadRows{workspace.queries[0], kQueryStride},
+                nullptr);
+  }
+
+  static RoundedInput rounded_queries(const QueryBlock& block, Workspace& workspace) {
+    return {workspace.packed.rounded_queries, block.rows,
+            block.call.attention.head_size / kGroupSize};
   }
 
   // A sink is one more score, whose value is zero.
@@ -167,9 +179,12 @@ class AttentionRun {
     if (block.call.attention.packed_bits) PackedHead::rotate(to, block.call.output.size, to);
   }
 
-  static void attend_segment(const QueryBlock& block, int64_t segment,
-                             AttentionWorkspace& workspace, Partial* partials) {
-    if (block.call.attention.packed_bits) return attend_packed(block, segment, workspace, partials);
+  static void attend_segment(const QueryBlock& block, int64_t segment, Workspace& workspace,
+                             Partial* partials) {
+    if (block.call.attention.packed_bits) {
+      return attend_packed(block, segment, rounded_queries(block, workspace), workspace,
+                           workspace.packed, partials);
+    }
     with_cache_element(block.call.attention, [&](auto element) {
       using Element = decltype(element);
       const bool gathers = block.call.attention.keys_by_token;
@@ -179,7 +194,7 @@ class AttentionRun {
   }
 
   int64_t most_partials_;
-  AttentionWorkspace* workspaces_;
+  Workspace* workspaces_;
   Partial *partials_, *merged_;  // [segment of the round][row of the call]; [row of the call]
 };
 

@@ -171,18 +171,15 @@ class ExpertsRun {
       });
     }
     int64_t rounded = -1;
-    share_tiles(worker, sorted.busy_count * tiles, groups_per_expert,
-                [&](int64_t begin, int64_t end) {
-                  for (int64_t index = begin / tiles; index * tiles < end; ++index) {
-                    const BusyExpert& busy = sorted.busy[index];
-                    if (repeats && std::exchange(rounded, index) != index)
-                      round_slots(busy, {0, busy.slots}, {0, groups});
-                    multiply_tiles(stack.of(busy), std::max<int64_t>(0, begin - index * tiles),
-                                   std::min(tiles, end - index * tiles), input_of(busy),
-                                   {output + busy.first_slot * stride, stride, false},
-                                   buffers_.own(worker));
-                  }
-                });
+    share_tiles(worker, sorted.busy_count * tiles, groups_per_expert, [&](const Tiles& some) {
+      for (int64_t index = some.begin / tiles; index * tiles < some.end; ++index) {
+        const BusyExpert& busy = sorted.busy[index];
+        if (repeats && std::exchange(rounded, index) != index)
+          round_slots(busy, {0, busy.slots}, {0, groups});
+        multiply_tiles(stack.of(busy), some.within(index * tiles, tiles), input_of(busy),
+                       {output + busy.first_slot * stride, stride, false}, buffers_.own(worker));
+      }
+    });
   }
 
   const int64_t wide_stride_, narrow_stride_, own_slots_, own_experts_;

@@ -27,10 +27,15 @@ class GatedProjection {
     const RoundedInput result{rounded_, input.tokens, group_count(down)};
     float* const outputs = outputs_ + worker.index * own_floats_;
     const ReadGated read{outputs, kStride, kGroupSize, mlp.activation};
+    const Range own = worker.own(result.groups_per_token);
     worker.share(result.groups_per_token, [&](int64_t group) {
+      constexpr int64_t kTiles = kGroupSize / kTileRows;
+      // Numbered from this group's first tile.
+      const Tiles tiles =
+          Tiles{0, kTiles}.in_share((own.begin - group) * kTiles, (own.end - group) * kTiles);
       const auto compute = [&](const Matrix& matrix, float* to) {
-        multiply_tiles(rows_from(matrix, group * kGroupSize), 0, kGroupSize / kTileRows, input,
-                       {to, kStride, false}, unpack_buffer);
+        multiply_tiles(rows_from(matrix, group * kGroupSize), tiles, input, {to, kStride, false},
+                       unpack_buffer);
       };
       compute(gate, outputs);
       compute(up, outputs + kGroupSize);
@@ -39,8 +44,7 @@ class GatedProjection {
           [&](int64_t token, Floats(&values)[kGroupVectors]) {
             read(token, 0, kGroupSize, values);
           },
-          [&](int64_t) { return group; },
-          [&](int64_t token) -> InputGroup& { return result.at(token, group); });
+          [&](int64_t) { return group; }, [&](int64_t token) { return result.at(token, group); });
     });
     return result;
   }

@@ -135,7 +135,7 @@ void attend_gathered(const QueryBlock& block, int64_t segment, AttentionWorkspac
     LOWBIT_ISA::multiply_floats(
         Product<float>{workspace.queries[0], kQueryStride, gathered, kPageTokens,
                        workspace.scores[0] + first, kScoreStride,
-                       key_size + call.value_queries.size, false, gathered},
+                       key_size + call.value_queries.size, false},
         block.rows, count);
   }
   for (int64_t row = 0; row < block.rows; ++row) {
@@ -155,7 +155,7 @@ void attend_gathered(const QueryBlock& block, int64_t segment, AttentionWorkspac
     gather_rows(head, summed, list.positions + first, count, gathered);
     LOWBIT_ISA::multiply_floats(
         Product<float>{workspace.scores[0] + first, kScoreStride, gathered, kQueryStride,
-                       partials->weighted, kPartialStride, count, first > 0, gathered},
+                       partials->weighted, kPartialStride, count, first > 0},
         block.rows, head.size(summed));
   }
 }

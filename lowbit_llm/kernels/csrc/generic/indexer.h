@@ -127,11 +127,12 @@ class IndexerRun {
     for (int64_t page = pages.begin; page < pages.end; ++page) {
       const uint16_t* next = page_keys(op, sequence, std::min(page + 1, pages.end - 1));
       float products[kBlockRows][kPageTokens], sums[kPageTokens] = {};
+      const LaterRows later = LaterRows::in_order(next, op.slots * sizeof(uint16_t));
       for (int first = 0; first < op.queries.count; first += kBlockRows) {
         const int heads = std::min(kBlockRows, op.queries.count - first);
         LOWBIT_ISA::multiply_floats(
             Product<uint16_t>{query.heads + first * size, size, page_keys(op, sequence, page),
-                              op.slots, products[0], kPageTokens, size, false, next},
+                              op.slots, products[0], kPageTokens, size, false, &later},
             heads, op.slots);
         for (int head = 0; head < heads; ++head) {
           const float weight = query.head_weights ? query.head_weights[first + head] : 1;

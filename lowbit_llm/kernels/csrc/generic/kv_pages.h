@@ -11,12 +11,14 @@ class HeadPages {
   HeadPages(const Attention& attention, const Sequence& sequence, int64_t kv_head)
       : pages_(sequence.pages[attention.pool]),
         key_size_(attention.head_size),
-        value_size_(attention.value_size) {
-    const int64_t head_bytes = kPageTokens * ((key_size_ + value_size_) * sizeof(Element) +
-                                              (kScaled ? 2 * sizeof(float) : 0));
-    offset_ = (int64_t{attention.cache_layer} * attention.kv_heads + kv_head) * head_bytes;
-  }
+        value_size_(attention.value_size),
+        offset_((int64_t{attention.cache_layer} * attention.kv_heads + kv_head) * bytes()) {}
 
+  // In each page.
+  int64_t bytes() const {
+    return kPageTokens *
+           ((key_size_ + value_size_) * sizeof(Element) + (kScaled ? 2 * sizeof(float) : 0));
+  }
   Element* keys(int64_t page) const { return reinterpret_cast<Element*>(pages_[page] + offset_); }
   Element* values(int64_t page) const { return keys(page) + kPageTokens * key_size_; }
   float* key_scales(int64_t page) const {

@@ -2,8 +2,7 @@
 
 inline void read_memory(int threads, const uint8_t* data, int64_t bytes) {
   constexpr int64_t kPieceBytes = 1 << 18, kAhead = 4096;
-  // Intel's CPUs read eight streams a sixth faster than one.
-  const int64_t stream_bytes = kPieceBytes / (kTunedForAmd ? 1 : 8);
+  const int64_t stream_bytes = kPieceBytes / (kTunedForAmd ? 1 : Prefetcher::kPages);
   run_team(threads, [&](Worker& worker) {
     worker.share(bytes / kPieceBytes, [&](int64_t piece) {
       Ints seen = {};

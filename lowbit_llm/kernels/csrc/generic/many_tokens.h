@@ -2,6 +2,9 @@
 
 template <class L>
 struct ManyTokens {
+  // Whether levels are unpacked as they are, or biased to unsigned bytes.
+  static constexpr bool kSignedLevels = false;
+
   explicit ManyTokens(const Format&) {}
 
   // May rewrite a block that has just been unpacked.
@@ -9,7 +12,7 @@ struct ManyTokens {
 
   LOWBIT_INLINE void multiply(int tokens, const TileWeights& weights, typename L::Places places,
                               const InputGroup* inputs, int64_t groups, const TileOutput& output,
-                              Upcoming upcoming) const {
+                              Upcoming& upcoming) const {
     multiply_tile_of<L, kTileTokens>(tokens, weights, places, Bytes{}, inputs, groups, output,
                                      upcoming);
   }

@@ -8,11 +8,11 @@ inline Matrix rows_from(Matrix matrix, int64_t row) {
   return matrix;
 }
 
-// Tiles [begin, end) of `matrix`, for all tokens.
-inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
-                           const RoundedInput& input, Destination destination,
-                           uint8_t* unpack_buffer, const uint8_t* following = nullptr) {
-  const TileRun run{matrix, begin, end, input.groups, input.tokens, destination, following};
+// Some tiles of `matrix`, for all tokens.
+inline void multiply_tiles(const Matrix& matrix, const Tiles& tiles, const RoundedInput& input,
+                           Destination destination, uint8_t* unpack_buffer,
+                           const uint8_t* following = nullptr) {
+  const TileRun run{matrix, tiles, input.groups, input.tokens, destination, following};
   if (input.tokens > kDirectTokens) return LOWBIT_ISA::multiply_unpacked(run, unpack_buffer);
   if (matrix.format.parts == 1) return LOWBIT_PACKED_TILES_OF::multiply_packed_whole(run);
   LOWBIT_PACKED_TILES_OF::multiply_packed_parts(run);
@@ -22,11 +22,8 @@ inline void multiply_tiles(const Matrix& matrix, int64_t begin, int64_t end,
 template <class Read>
 void round_tokens(const Matrix& matrix, const RoundedInput& rounded, const Read& read, Range tokens,
                   Range groups, void* spare) {
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    const int64_t first = token / kTileTokens * kTileTokens;
-    round_token(matrix, read, token, groups.begin, groups.end, rounded.tile(first) + token - first,
-                rounded.tile_tokens(first), spare);
-  }
+  for (int64_t token = tokens.begin; token < tokens.end; ++token)
+    round_token(matrix, read, token, groups.begin, groups.end, rounded, spare);
 }
 
 template <class Read>
@@ -54,13 +51,17 @@ struct OwnInput {
   alignas(64) InputGroup groups[kGroups + kTileTokens];
 };
 
-// Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(begin, end).
+// Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(Tiles).
 template <class Body>
 void share_tiles(Worker& worker, int64_t tiles, int64_t groups_times_tokens, Body&& body) {
   constexpr int64_t kWorkPerRun = 32;
   const int64_t runs =
       std::min(tiles, round_up(divide_up(tiles * groups_times_tokens, kWorkPerRun), worker.count));
-  worker.share(runs, [&](int64_t run) { body(tiles * run / runs, tiles * (run + 1) / runs); });
+  const auto start_of = [&](int64_t run) { return tiles * run / runs; };
+  const Range own = worker.own(runs), share{start_of(own.begin), start_of(own.end)};
+  worker.share(runs, [&](int64_t run) {
+    body(Tiles{start_of(run), start_of(run + 1)}.in_share(share.begin, share.end));
+  });
 }
 
 struct MultiplyBuffers {
@@ -81,43 +82,48 @@ struct MultiplyBuffers {
 // An odd number of cache lines, so that a tile's tokens fall into different cache sets.
 constexpr int64_t spread_stride(int64_t floats) { return round_up(floats, 32) + 16; }
 
-// Tiles [begin, end) of matrices whose outputs lie side by side.
-inline void multiply_tiles_of_all(const Matrix* matrix, int64_t begin, int64_t end,
+// Some tiles of matrices whose outputs lie side by side.
+inline void multiply_tiles_of_all(const Matrix* matrix, const Tiles& tiles,
                                   const RoundedInput& input, Destination destination,
                                   uint8_t* unpack_buffer) {
-  for (; end > 0; destination.values += matrix->rows, ++matrix) {
-    const int64_t own = divide_up(matrix->rows, kTileRows);
-    if (begin < own)
-      multiply_tiles(*matrix, std::max<int64_t>(begin, 0), std::min(end, own), input, destination,
-                     unpack_buffer);
-    begin -= own;
-    end -= own;
+  for (int64_t first = 0; first < tiles.end; destination.values += matrix->rows, ++matrix) {
+    const int64_t count = divide_up(matrix->rows, kTileRows);
+    if (tiles.begin < first + count)
+      multiply_tiles(*matrix, tiles.within(first, count), input, destination, unpack_buffer);
+    first += count;
   }
 }
 
 // Multiplies matrices that share a rounded input, and lays their outputs side by side.
 inline void multiply(Worker& worker, const Matrix* matrices, int count, const RoundedInput& input,
                      Destination destination, const MultiplyBuffers& buffers) {
-  // If the tiles are few, a prompt is cut too. Each part unpacks the weights again.
-  constexpr int64_t kLeastTokens = 48;
+  // A prompt is cut too, if the tiles are few or its inputs would not stay in the second-level
+  // cache. Each part unpacks the weights again, so the latter pays only on a matrix unit.
+  constexpr int64_t kLeastTokens = 48, kCachedInputBytes = 1 << 20;
   int64_t tiles = 0;
   for (int i = 0; i < count; ++i) tiles += divide_up(matrices[i].rows, kTileRows);
-  const int64_t parts = std::min(worker.parts_for(tiles), input.tokens / kLeastTokens);
+  const int64_t bytes = input.tokens * input.groups_per_token * sizeof(InputGroup);
+  const int64_t cached_parts = LOWBIT_MATRIX_UNIT ? divide_up(bytes, kCachedInputBytes) : 1;
+  const int64_t parts =
+      std::min(std::max(worker.parts_for(tiles), cached_parts), input.tokens / kLeastTokens);
   if (parts <= 1) {
     return share_tiles(
-        worker, tiles, input.groups_per_token * input.tokens, [&](int64_t begin, int64_t end) {
-          multiply_tiles_of_all(matrices, begin, end, input, destination, buffers.own(worker));
+        worker, tiles, input.groups_per_token * input.tokens, [&](const Tiles& some) {
+          multiply_tiles_of_all(matrices, some, input, destination, buffers.own(worker));
         });
   }
+  const Range own = worker.own(tiles * parts);
   worker.share(tiles * parts, [&](int64_t item) {
-    const Range part = part_of(divide_up(input.tokens, kTileTokens), item % parts, parts);
+    const Range part = part_of(divide_up(input.tokens, kTileTokens), item / tiles, parts);
     const int64_t first = part.begin * kTileTokens;
     const int64_t tokens = std::min(input.tokens, part.end * kTileTokens) - first;
-    multiply_tiles_of_all(matrices, item / parts, item / parts + 1,
-                          {input.tile(first), tokens, input.groups_per_token},
-                          {destination.values + first * destination.stride, destination.stride,
-                           destination.accumulate},
-                          buffers.own(worker));
+    multiply_tiles_of_all(
+        matrices,
+        Tiles{item, item + 1}.in_share(own.begin, own.end).within(item / tiles * tiles, tiles),
+        {input.tile(first), tokens, input.groups_per_token},
+        {destination.values + first * destination.stride, destination.stride,
+         destination.accumulate},
+        buffers.own(worker));
   });
 }
 

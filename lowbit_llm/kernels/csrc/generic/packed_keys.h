@@ -1,18 +1,16 @@
 // Attention over packed pages, by the same integer multiplies as the weights'.
 
-inline RoundedInput rounded_queries(const QueryBlock& block, AttentionWorkspace& workspace) {
-  return {workspace.rounded_queries, block.rows, block.call.attention.head_size / kGroupSize};
-}
-
-inline void round_queries(const QueryBlock& block, AttentionWorkspace& workspace) {
-  round_alone(PackedHead(block.call.attention, block.sequence, block.kv_head).key_matrix(),
-              rounded_queries(block, workspace), ReadRows{workspace.queries[0], kQueryStride},
-              nullptr);
-}
+struct PackedWorkspace {
+  // A tile may read past the last token.
+  InputGroup rounded_queries[kBlockRows * kMaxHeadSize / kGroupSize + kTileTokens];
+  InputGroup rounded_weights[kBlockRows + kTileTokens];
+  alignas(64) uint8_t unpacked[unpack_buffer_bytes(kMaxHeadSize / kGroupSize)];
+};
 
 // The partials of a block's rows over one segment, still rotated. A key that a row does not see has
 // a weight of zero, and so adds exact zeros, whatever its codes are.
-inline void attend_packed(const QueryBlock& block, int64_t segment, AttentionWorkspace& workspace,
+inline void attend_packed(const QueryBlock& block, int64_t segment, const RoundedInput& queries,
+                          AttentionWorkspace& workspace, PackedWorkspace& packed,
                           Partial* partials) {
   const PackedHead head(block.call.attention, block.sequence, block.kv_head);
   const int64_t start = segment * kSegmentKeys;
@@ -22,14 +20,14 @@ inline void attend_packed(const QueryBlock& block, int64_t segment, AttentionWor
   Matrix matrix = head.key_matrix();
   for (int64_t page = first_page; page < end_page; ++page) {
     matrix.panels = head.keys(page);
-    multiply_tiles(matrix, 0, kPageTokens / kTileRows, rounded_queries(block, workspace),
+    multiply_tiles(matrix, {0, kPageTokens / kTileRows}, queries,
                    {workspace.scores[0] + page * kPageTokens - start, kScoreStride, false},
-                   workspace.unpacked, head.values(page));
+                   packed.unpacked, head.values(page));
   }
   exponentiate_rows(block, segment, workspace, partials);
 
   matrix = head.value_matrix();
-  const RoundedInput weights{workspace.rounded_weights, block.rows, 1};
+  const RoundedInput weights{packed.rounded_weights, block.rows, 1};
   constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
   for (int64_t page = first_page; page < end_page; ++page) {
     // Slots past the last key hold anything.
@@ -46,11 +44,11 @@ inline void attend_packed(const QueryBlock& block, int64_t segment, AttentionWor
     };
     round_groups(
         matrix, block.rows, read, [](int64_t) { return 0; },
-        [&](int64_t row) -> InputGroup& { return weights.at(row, 0); });
+        [&](int64_t row) { return weights.at(row, 0); });
     matrix.panels = head.values(page);
     const bool goes_on = first + kSegmentKeys < all_keys.end;
-    multiply_tiles(matrix, 0, matrix.rows / kTileRows, weights,
-                   {partials->weighted, kPartialStride, page != first_page}, workspace.unpacked,
+    multiply_tiles(matrix, {0, matrix.rows / kTileRows}, weights,
+                   {partials->weighted, kPartialStride, page != first_page}, packed.unpacked,
                    goes_on ? head.keys(page + kSegmentPages) : matrix.panels);
   }
 }

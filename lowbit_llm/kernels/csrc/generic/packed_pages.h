@@ -24,9 +24,11 @@ class PackedHead {
         block_bytes_(kPackedScaleBytes + kPanelRows * kGroupSize * bits_ / 8),
         values_at_(key_size_ / kPanelRows * block_bytes_),
         scales_at_(values_at_ + value_size_ / kPanelRows * block_bytes_),
-        offset_((int64_t{attention.cache_layer} * attention.kv_heads + kv_head) *
-                (scales_at_ + kPageTokens * sizeof(float))) {}
+        offset_((int64_t{attention.cache_layer} * attention.kv_heads + kv_head) * bytes()) {}
 
+  int64_t block_bytes() const { return block_bytes_; }
+  // In each page.
+  int64_t bytes() const { return scales_at_ + kPageTokens * sizeof(float); }
   uint8_t* keys(int64_t page) const { return pages_[page] + offset_; }
   uint8_t* values(int64_t page) const { return keys(page) + values_at_; }
   float* value_scales(int64_t page) const {

@@ -97,7 +97,7 @@ class HeadProjectionRun {
       matrix.rows = output.size;
       round_alone(matrix, input, ReadRows{source.at(own.begin, head), source.token_stride},
                   buffers_.own(worker));
-      multiply_tiles(matrix, rows.begin, rows.end, input,
+      multiply_tiles(matrix, {rows.begin, rows.end}, input,
                      {output.at(own.begin, head), output.token_stride, false},
                      buffers_.own(worker));
     });

@@ -24,10 +24,6 @@ struct AttentionWorkspace {
   float scores[kBlockRows][kScoreStride];
   float gathered[kPageTokens * kQueryStride];
   Partial segment[kBlockRows], merged[kBlockRows];
-  // For packed pages. A matrix unit reads whole tiles of tokens, past the last one.
-  InputGroup rounded_queries[kBlockRows * kMaxHeadSize / kGroupSize + kTileTokens];
-  InputGroup rounded_weights[kBlockRows + kTileTokens];
-  alignas(64) uint8_t unpacked[unpack_buffer_bytes(kMaxHeadSize / kGroupSize)];
 };
 
 struct KeyRange {
@@ -132,12 +128,12 @@ inline void merge(Partial& merged, const Partial& next, int size) {
     return;
   }
   const float largest = std::max(merged.largest, next.largest);
-  const Floats old_weight = exponential(splat(merged.largest - largest));
-  const Floats new_weight = exponential(splat(next.largest - largest));
+  const Floats weights = exponential(Floats{merged.largest - largest, next.largest - largest});
+  const float old_weight = weights[0], new_weight = weights[1];
   for (int i = 0; i < size; i += kLanes) {
     store(merged.weighted + i, load<Floats>(merged.weighted + i) * old_weight +
                                    load<Floats>(next.weighted + i) * new_weight);
   }
   merged.largest = largest;
-  merged.total = merged.total * old_weight[0] + next.total * new_weight[0];
+  merged.total = merged.total * old_weight + next.total * new_weight;
 }

@@ -9,8 +9,7 @@ constexpr int kTilePanels = divide_up(kTileRows, kPanelRows);
 constexpr int kPrefetchBytes = kLanes >= 16 ? 8192 : 4096;
 
 // Up to this many tokens wait for memory. AMD's CPUs read one long stream a tenth faster than two
-// short ones, so they take a tile's panels one after the other. Intel's gain as much from two, and
-// another 5% from fetching them into the first-level cache.
+// short ones, so they take a tile's panels one after the other.
 constexpr int kStreamingTokens = 4;
 
 // Where each of a tile's vectors starts: its panel, and its first row within that panel.
@@ -42,20 +41,11 @@ struct TileOutput {
   bool accumulate;    // add to `values`, as a residual connection does
 };
 
-// The second-level cache can wait for many more lines at once than the first.
-template <bool IntoFirstLevel = false>
-LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
-  // Computed as an integer: the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
-                     IntoFirstLevel ? 3 : 2);
-}
-
-// What a pass over a tile fetches for later. The only pass runs ahead in each of
-// its panels. Several passes share the next tile out: each takes `lines` per group, from `start`.
+// What a pass over a tile fetches for later. It advances `prefetcher` once for each group, and
+// fetches `distance` bytes ahead of what it reads.
 struct Upcoming {
-  bool runs_ahead;
-  const uint8_t* start;
-  int64_t lines;
+  Prefetcher prefetcher;
+  int64_t distance;
 };
 
 // totals: [tokens][Vectors], of the tile's vectors from `first` on. Not inlined: a copy in each of
@@ -144,13 +134,11 @@ template <class L, int Tokens, int Vectors>
 LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
                                     const typename L::Places places, Bytes table,
                                     const InputGroup* inputs, int64_t groups,
-                                    const TileOutput& output, const Upcoming upcoming) {
+                                    const TileOutput& output, Upcoming& upcoming) {
   constexpr int kPanels = divide_up(Vectors * kLanes, kPanelRows);
   const int64_t panel_bytes = places.panel_bytes(groups);
-  const int64_t distance = !upcoming.runs_ahead ? 0
-                           : kPanels == 1
-                               ? kPrefetchBytes
-                               : std::min<int64_t>(kPrefetchBytes / kPanels, panel_bytes);
+  const int64_t distance =
+      kPanels == 1 ? upcoming.distance : std::min(upcoming.distance / kPanels, panel_bytes);
   Floats totals[Tokens][Vectors] = {};
   // Many tokens' outputs do not stay in cache, and waiting for them would stall the next tile.
   for (int line = 0; !L::kPacked && line < Tokens * kPanels; ++line) {
@@ -164,9 +152,7 @@ LOWBIT_INLINE void multiply_vectors(const TileWeights& weights, int first,
       blocks[vector] = weights.start(vector) + places.block_at(group);
       codes[vector] = blocks[vector] + places.codes_at();
     }
-    for (int64_t line = group * upcoming.lines; line < (group + 1) * upcoming.lines; ++line) {
-      prefetch(upcoming.start, line * kLineBytes);
-    }
+    upcoming.prefetcher.advance();
     // Past its end, a panel is followed by its counterpart in the next tile.
     const bool wraps = places.block_at(group + 1) + distance > panel_bytes;
     const int64_t ahead = distance + (wraps ? (kPanels - 1) * panel_bytes : 0);
@@ -202,7 +188,7 @@ template <class L, int Tokens>
 __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
                                              const typename L::Places places, Bytes table,
                                              const InputGroup* inputs, int64_t groups,
-                                             const TileOutput& output, const Upcoming upcoming) {
+                                             const TileOutput& output, Upcoming& upcoming) {
   if constexpr (!LOWBIT_ONLY_INTEL && kTilePanels > 1 && L::kPacked && Tokens <= kStreamingTokens) {
     if (kTunedForAmd) {
       for (int first = 0; first < kTileVectors; ++first) {
@@ -220,7 +206,7 @@ __attribute__((noinline)) void multiply_tile(const TileWeights& weights,
 
 // multiply_tile for a token count, at most `Most`, that is known only at run time.
 template <class L, int Most, class... Arguments>
-LOWBIT_INLINE void multiply_tile_of(int tokens, const Arguments&... arguments) {
+LOWBIT_INLINE void multiply_tile_of(int tokens, Arguments&&... arguments) {
   if (tokens == Most) return multiply_tile<L, Most>(arguments...);
   if constexpr (Most > 1) multiply_tile_of<L, Most - 1>(tokens, arguments...);
 }
@@ -229,29 +215,50 @@ constexpr int64_t unpack_buffer_bytes(int64_t groups) {
   return kTilePanels * UnpackedGeometry<kMostParts>::panel_bytes(groups);
 }
 
+// For a run whose tiles are each passed over `sweeps` times.
+inline Upcoming upcoming_of(const TileRun& run, int64_t panel_bytes, int64_t sweeps) {
+  // Covers the way from the second-level cache to the first.
+  constexpr int64_t kShortDistance = 1024;
+  const Tiles tiles = run.tiles;
+  const uint8_t* const panels = run.matrix.panels;
+  const int64_t tile_bytes = panel_bytes * kTileRows / kPanelRows;
+  const int64_t bytes = divide_up(run.matrix.rows, kPanelRows) * panel_bytes;
+  const int64_t at = tiles.begin * kTileRows / kPanelRows * panel_bytes;
+  const int64_t pace = divide_up(tile_bytes, sweeps * group_count(run.matrix));
+  if (run.following) return {{run.following, bytes, at, at, pace}, 0};
+  if (!reads_many_pages()) {
+    const int64_t next = at + kTilePanels * panel_bytes;
+    if (run.tokens <= std::min(kDirectTokens, kTileTokens)) return {{}, kPrefetchBytes};
+    return {{panels, bytes, next, next, pace}, 0};
+  }
+  // A window is complete before any of it is read. One sweep reads both panels as it goes, and
+  // several need the whole tile in the first.
+  const int64_t lead =
+      Prefetcher::kWindowBytes + Prefetcher::kPageBytes + (sweeps == 1 ? panel_bytes : tile_bytes);
+  const int64_t begin = tiles.share_begin * tile_bytes, due = at - begin + lead;
+  const int64_t end = std::min(tiles.share_end * tile_bytes, bytes);
+  return {{panels + begin, end - begin, at == begin ? 0 : due, due, pace, true},
+          sweeps == 1 ? kShortDistance : 0};
+}
+
 // Calls multiply(tokens, weights, inputs, groups, output, upcoming) for each tile of rows and of
-// tokens. prepare(packed) gives the weights that a tile of rows is to be read from.
+// tokens. prepare(packed, upcoming) gives the weights that a tile of rows is to be read from, and
+// takes `preparing_sweeps` over them.
 template <class Prepare, class Multiply>
-LOWBIT_INLINE void for_each_tile(const TileRun& run, Prepare&& prepare, Multiply&& multiply) {
+LOWBIT_INLINE void for_each_tile(const TileRun& run, int preparing_sweeps, Prepare&& prepare,
+                                 Multiply&& multiply) {
   const Matrix& matrix = run.matrix;
   const Destination destination = run.destination;
   const int64_t groups = group_count(matrix);
   const RoundedInput input{run.inputs, run.tokens, groups};
   const int64_t panel_bytes = Geometry(matrix.format).panel_bytes(groups);
-  const int64_t passes = divide_up(input.tokens, kTileTokens);
-  const bool runs_ahead = passes == 1 && !run.following;
-  const int64_t lines =
-      !runs_ahead ? divide_up(kTilePanels * panel_bytes, passes * groups * kLineBytes) : 0;
-  for (int64_t row = run.begin * kTileRows; row < run.end * kTileRows; row += kTileRows) {
-    const TileWeights weights = prepare(TileWeights(matrix.panels, panel_bytes, row, matrix.rows));
-    int64_t next = (row + (run.following ? 0 : kTileRows)) / kPanelRows * panel_bytes;
-    const int64_t next_end = std::min(next + kTilePanels * panel_bytes,
-                                      divide_up(matrix.rows, kPanelRows) * panel_bytes);
+  Upcoming upcoming =
+      upcoming_of(run, panel_bytes, preparing_sweeps + divide_up(input.tokens, kTileTokens));
+  for (int64_t row = run.tiles.begin * kTileRows; row < run.tiles.end * kTileRows;
+       row += kTileRows) {
+    const TileWeights weights =
+        prepare(TileWeights(matrix.panels, panel_bytes, row, matrix.rows), upcoming);
     for (int64_t token = 0; token < input.tokens; token += kTileTokens) {
-      Upcoming upcoming{runs_ahead, nullptr, 0};
-      if (!runs_ahead && next < next_end)
-        upcoming = {false, (run.following ? run.following : matrix.panels) + next, lines};
-      next += groups * lines * kLineBytes;
       const TileOutput output{destination.values + token * destination.stride + row,
                               destination.stride, matrix.bias ? matrix.bias + row : nullptr,
                               matrix.rows - row, destination.accumulate};

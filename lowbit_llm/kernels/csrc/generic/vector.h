@@ -63,3 +63,15 @@ LOWBIT_INLINE Floats magnitude(Floats value) { return (Floats)((Ints)value & 0x7
 
 constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
+#define LOWBIT_STEP __attribute__((always_inline))
+
+// Calls body(0) to body(Count - 1). Arrays that only such constants index stay in registers.
+template <class Body, int... Index>
+LOWBIT_INLINE void unrolled(Body&& body, std::integer_sequence<int, Index...>) {
+  (body(std::integral_constant<int, Index>{}), ...);
+}
+template <int Count, class Body>
+LOWBIT_INLINE void unrolled(Body&& body) {
+  unrolled(body, std::make_integer_sequence<int, Count>{});
+}

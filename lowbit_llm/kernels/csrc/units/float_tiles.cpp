@@ -19,13 +19,14 @@ LOWBIT_INLINE void product_tile(const Product<Element>& product, int64_t row, in
           product.accumulate ? load<Floats>(out + r * product.out_stride + v * kLanes) : Floats{};
     }
   }
+  const LaterRows* const later = row == 0 ? product.later : nullptr;
   for (int64_t i = 0; i < product.depth; ++i) {
     const int64_t at = i * product.right_stride + column;
     Floats right[Vectors];
     LOWBIT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      if (v * kLanes * sizeof(Element) % 64 == 0)
-        prefetch(product.next_right, (at + v * kLanes) * sizeof(Element));
+      if (later && v * kLanes * sizeof(Element) % kLineBytes == 0)
+        prefetch(nullptr, later->row(i) + (column + v * kLanes) * sizeof(Element));
       right[v] = load_cached(product.right + at + v * kLanes);
     }
     LOWBIT_UNROLL

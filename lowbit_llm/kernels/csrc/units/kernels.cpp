@@ -8,6 +8,10 @@
 #include "../team.h"
 #include "unit.h"
 
+#ifndef LOWBIT_PACKED_KEYS
+#define LOWBIT_PACKED_KEYS "../generic/packed_keys.h"
+#endif
+
 namespace {
 
 #include "../generic/multiply.h"
@@ -26,7 +30,7 @@ namespace {
 #include "../generic/softmax.h"
 #include "../generic/dense_keys.h"
 #include "../generic/gathered_keys.h"
-#include "../generic/packed_keys.h"
+#include LOWBIT_PACKED_KEYS
 #include "../generic/attention.h"
 #include "../generic/indexer.h"
 #include "../generic/routing.h"

@@ -10,9 +10,9 @@ void multiply_packed(const TileRun& run) {
   const Geometry places(run.matrix.format);
   const Bytes table = biased_levels(run.matrix.format);
   for_each_tile(
-      run, [](const TileWeights& packed) { return packed; },
+      run, 0, [](const TileWeights& packed, Upcoming&) { return packed; },
       [&](int tokens, const TileWeights& weights, const InputGroup* inputs, int64_t groups,
-          const TileOutput& output, Upcoming upcoming) {
+          const TileOutput& output, Upcoming& upcoming) {
         multiply_tile_of<L, std::min(kDirectTokens, kTileTokens)>(tokens, weights, places, table,
                                                                   inputs, groups, output, upcoming);
       });

@@ -72,6 +72,9 @@ extern const bool kTunedForAmd;
 #ifndef LOWBIT_ONLY_INTEL
 #define LOWBIT_ONLY_INTEL false
 #endif
+#ifndef LOWBIT_MATRIX_UNIT
+#define LOWBIT_MATRIX_UNIT false
+#endif
 #ifndef LOWBIT_PACKED_TILES_OF
 #define LOWBIT_PACKED_TILES_OF LOWBIT_ISA
 #endif
@@ -83,5 +86,6 @@ namespace {
 #include "../generic/codes.h"
 #include "../generic/layouts.h"
 #include "../generic/activations.h"
+#include "../generic/prefetch.h"
 #include "../generic/tile.h"
 }  // namespace

@@ -12,11 +12,14 @@ namespace {
 
 template <class L, class Many>
 TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes table,
-                        int64_t groups, uint8_t* buffer, const Many& many_tokens) {
+                        int64_t groups, uint8_t* buffer, const Many& many_tokens,
+                        Prefetcher& prefetcher) {
   using Unpacked = typename L::Unpacked;
   using To = typename Unpacked::Places;
+  constexpr uint8_t kUnwantedBias = Many::kSignedLevels ? level_bias(L::kNarrow) : 0;
   const TileWeights unpacked(buffer, To::panel_bytes(groups), 0, kTileRows);
   for (int64_t group = 0; group < groups; ++group) {
+    prefetcher.advance();
     LOWBIT_UNROLL
     for (int vector = 0; vector < kTileVectors; ++vector) {
       const uint8_t* from = packed.start(vector) + places.block_at(group);
@@ -33,7 +36,7 @@ TileWeights unpack_tile(const TileWeights& packed, const Geometry places, Bytes 
       LOWBIT_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
         store(to + To::codes_at() + Unpacked::lines_at(quad, to_row),
-              reader.levels(from + places.codes_at(), quad, from_row, table));
+              reader.levels(from + places.codes_at(), quad, from_row, table) - kUnwantedBias);
       }
       many_tokens.prepare_block(to);
     }
@@ -48,12 +51,13 @@ void unpack_and_multiply(const TileRun& run, uint8_t* buffer) {
   const Bytes table = biased_levels(run.matrix.format);
   const ManyTokens<typename L::Unpacked> many_tokens(run.matrix.format);
   for_each_tile(
-      run,
-      [&](const TileWeights& packed) {
-        return unpack_tile<L>(packed, places, table, group_count(run.matrix), buffer, many_tokens);
+      run, 1,
+      [&](const TileWeights& packed, Upcoming& upcoming) {
+        return unpack_tile<L>(packed, places, table, group_count(run.matrix), buffer, many_tokens,
+                              upcoming.prefetcher);
       },
       [&](int tokens, const TileWeights& weights, const InputGroup* inputs, int64_t groups,
-          const TileOutput& output, Upcoming upcoming) {
+          const TileOutput& output, Upcoming& upcoming) {
         many_tokens.multiply(tokens, weights, unpacked_places, inputs, groups, output, upcoming);
       });
 }

@@ -1,95 +1,130 @@
 // 16 tokens times 32 rows on the matrix unit. Unpacked weights are already laid out as it reads
-// them. It gives each part's exact sums; scaling them is the same vector code as everywhere.
+// them. It gives each part's exact sums, and scaling them has the same bits as everywhere.
 //
-// Tiles 0 and 1 hold the sums of the two panels, 2 the inputs, 3 and 4 the panels' levels.
-
-struct alignas(64) TileConfiguration {
-  uint8_t palette = 1, start_row = 0, reserved[14] = {};
-  uint16_t row_bytes[16] = {};
-  uint8_t rows[16] = {};
-};
-
-// GCC's tile intrinsics do not tell the compiler which memory they touch.
-LOWBIT_INLINE void publish(const void* data) { asm volatile("" : : "r"(data) : "memory"); }
+// While the unit works, the CPU runs one 512-bit float instruction per cycle instead of two.
+// Scaling takes three per vector, and that is the limit, so all else is arranged to hide behind it:
+// the unit multiplies two steps ahead of the scaling, and its sums are stored one step ahead.
 
 template <class L>
 class ManyTokens {
  public:
-  explicit ManyTokens(const Format&) {
-    TileConfiguration tiles;
-    for (const int tile : {0, 1, 2, 3, 4}) {
-      tiles.rows[tile] = tile <= 2 ? kTileTokens : L::kQuadsPerPart;
-      tiles.row_bytes[tile] = tile == 2 ? 4 * L::kQuadsPerPart : kLineBytes;
-    }
-    publish(&tiles);
-    _tile_loadconfig(&tiles);
-  }
-  ~ManyTokens() { _tile_release(); }
+  static constexpr bool kSignedLevels = true;
+
+  // Tiles 0 and 1 hold the sums of the two panels, 2 the inputs, 3 and 4 the panels' levels.
+  explicit ManyTokens(const Format&) : registers_{kSums, kSums, kInputs, kLevels, kLevels} {}
 
   LOWBIT_INLINE void prepare_block(uint8_t*) const {}
 
-  // With fewer than 16 tokens, the tile's other rows hold whatever follows, and are not used.
-  __attribute__((noinline)) void multiply(int tokens, const TileWeights& weights,
-                                          typename L::Places places, const InputGroup* inputs,
-                                          int64_t groups, const TileOutput& output,
-                                          Upcoming upcoming) const {
-    Floats totals[kTileTokens][kTileVectors] = {};
-    Ints sums[kTileTokens][kTileVectors];
-    const int64_t steps = groups * L::kParts;
-    publish(weights.start(0));
-    start_step(weights, inputs, tokens, 0);
-    for (int64_t step = 0; step < steps; ++step) {
-      _tile_stored(0, &sums[0][0], sizeof sums[0]);
-      _tile_stored(1, &sums[0][1], sizeof sums[0]);
-      publish(sums);
-      // The unit works on the next step while the vectors scale this one.
-      if (step + 1 < steps) start_step(weights, inputs, tokens, step + 1);
-      const int64_t group = step / L::kParts;
-      const int part = static_cast<int>(step % L::kParts);
-      for (int64_t line = 0; part == 0 && line < upcoming.lines; ++line)
-        prefetch(upcoming.start, (group * upcoming.lines + line) * kLineBytes);
-      scale_sums(weights, places, inputs + group * tokens, tokens, group, part, sums, totals);
-    }
-    write_outputs<kTileVectors>(totals[0], tokens, 0, output);
+  LOWBIT_INLINE void multiply(int tokens, const TileWeights& weights, typename L::Places places,
+                              const InputGroup* inputs, int64_t groups, const TileOutput& output,
+                              Upcoming& upcoming) const {
+    (places.has_minimum() ? run<true> : run<false>)(weights.start(0), inputs, tokens, groups,
+                                                    output, upcoming.prefetcher);
   }
 
  private:
-  static LOWBIT_INLINE void start_step(const TileWeights& weights, const InputGroup* inputs,
-                                       int tokens, int64_t step) {
-    const int64_t group = step / L::kParts;
-    const int quad = static_cast<int>(step % L::kParts) * L::kQuadsPerPart;
-    const int64_t at = L::Places::block_at(group) + L::Places::codes_at() + L::lines_at(quad, 0);
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_loadd(2, inputs[group * tokens].values + 4 * quad, sizeof(InputGroup));
-    _tile_loadd(3, weights.start(0) + at, kLineBytes);
-    _tile_loadd(4, weights.start(1) + at, kLineBytes);
-    _tile_dpbsud(0, 2, 3);
-    _tile_dpbsud(1, 2, 4);
+  using Places = typename L::Places;
+  using Sums = Ints[kTileTokens][kTileVectors];
+  static constexpr TileShape kSums{kTileTokens, kLineBytes}, kLevels{L::kQuadsPerPart, kLineBytes};
+  static constexpr TileShape kInputs{kTileTokens, 4 * L::kQuadsPerPart};
+
+  // A step is one part of one group. With fewer than 16 tokens, the tile's other rows hold whatever
+  // follows, and their results are dropped.
+  struct Steps {
+    const uint8_t* panels;
+    const InputGroup* inputs;
+    int64_t tokens, groups;
+
+    const uint8_t* block(uint64_t step, int vector) const {
+      return panels + vector * Places::panel_bytes(groups) + Places::block_at(step / L::kParts);
+    }
+    // As RoundedInput lays them apart.
+    const int8_t* values(uint64_t step) const {
+      return reinterpret_cast<const int8_t*>(inputs + step / L::kParts * tokens);
+    }
+    const InputScales* scales(uint64_t step) const {
+      return reinterpret_cast<const InputScales*>(values(step) + tokens * kGroupSize);
+    }
+  };
+
+  // No struct is passed by value. Reading its copy would wait for the last tile's outputs.
+  template <bool HasMinimum>
+  static __attribute__((noinline)) void run(const uint8_t* panels, const InputGroup* inputs,
+                                            int tokens, int64_t groups, const TileOutput& output,
+                                            Prefetcher& prefetcher) {
+    constexpr int kTotals = kTileTokens * kTileVectors;
+    const Steps steps{panels, inputs, tokens, groups};
+    const uint64_t count = groups * L::kParts;
+    Sums sums[2];
+    Floats totals[kTotals];
+    unrolled<kTotals>([&](auto at) LOWBIT_STEP { totals[at] = Floats{}; });
+    publish(panels);
+    load_operands(steps, 0);
+    start_sums();
+    if (count > 1) load_operands(steps, 1);
+    store_sums(sums[0]);
+    if (count > 1) start_sums();
+    for (uint64_t step = 0; step < count; ++step) {
+      // A load that follows a store of a tile waits for it, so the loads go first.
+      if (step + 2 < count) load_operands(steps, step + 2);
+      if (step + 1 < count) store_sums(sums[(step + 1) % 2]);
+      if (step + 2 < count) start_sums();
+      if (step % L::kParts == 0) prefetcher.advance();
+      for (int line = 0; step < kTileTokens / 2 && line < 2 * kTileVectors; ++line)
+        prefetch(output.values + (2 * step + line / 2) * output.stride, line % 2 * kLineBytes);
+      add_scaled<HasMinimum>(totals, sums[step % 2], steps, step);
+    }
+    // A copy, since a loop over `totals` would put them in memory for the whole tile.
+    Floats results[kTotals];
+    unrolled<kTotals>([&](auto at) LOWBIT_STEP { results[at] = totals[at]; });
+    write_outputs<kTileVectors>(results, tokens, 0, output);
   }
 
-  static LOWBIT_INLINE void scale_sums(const TileWeights& weights, typename L::Places places,
-                                       const InputGroup* inputs, int tokens, int64_t group,
-                                       int part, const Ints (&sums)[kTileTokens][kTileVectors],
-                                       Floats (&totals)[kTileTokens][kTileVectors]) {
-    const bool has_minimum = places.has_minimum();
-    Floats scales[kTileVectors], minimums[kTileVectors] = {};
-    LOWBIT_UNROLL
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      const uint8_t* block = weights.start(vector) + places.block_at(group);
-      scales[vector] = places.scales(block, group, part, 0);
-      if (has_minimum) minimums[vector] = places.minimums(block, group, part, 0, scales[vector]);
-    }
-    for (int token = 0; token < tokens; ++token) {
-      const InputGroup& input = inputs[token];
-      LOWBIT_UNROLL
-      for (int vector = 0; vector < kTileVectors; ++vector) {
-        Floats total = fused_multiply_add(to_floats(sums[token][vector] + input.dot_start[part]),
-                                          scales[vector] * input.scale, totals[token][vector]);
-        if (has_minimum)
-          total = fused_multiply_add(minimums[vector], input_total<L::kParts>(input, part), total);
-        totals[token][vector] = total;
-      }
-    }
+  // They are not read again before the first-level cache has turned over.
+  static LOWBIT_INLINE void load_operands(const Steps& steps, uint64_t step) {
+    const int quad = step % L::kParts * L::kQuadsPerPart;
+    const int64_t codes_at = Places::codes_at() + L::lines_at(quad, 0);
+    _tile_stream_loadd(2, steps.values(step) + 4 * quad, kGroupSize);
+    _tile_stream_loadd(3, steps.block(step, 0) + codes_at, kLineBytes);
+    _tile_stream_loadd(4, steps.block(step, 1) + codes_at, kLineBytes);
   }
+
+  static LOWBIT_INLINE void start_sums() {
+    _tile_zero(0);
+    _tile_dpbssd(0, 2, 3);
+    _tile_zero(1);
+    _tile_dpbssd(1, 2, 4);
+  }
+
+  static LOWBIT_INLINE void store_sums(Sums& sums) {
+    publish(sums);
+    _tile_stored(0, &sums[0][0], sizeof sums[0]);
+    _tile_stored(1, &sums[0][1], sizeof sums[0]);
+    publish(sums);
+  }
+
+  template <bool HasMinimum>
+  static LOWBIT_INLINE void add_scaled(Floats (&totals)[kTileTokens * kTileVectors],
+                                       const Sums& sums, const Steps& steps, uint64_t step) {
+    const int part = step % L::kParts;
+    const InputScales* const inputs = steps.scales(step);
+    Floats scales[kTileVectors], minimums[kTileVectors];
+    unrolled<kTileVectors>([&](auto vector) LOWBIT_STEP {
+      scales[vector] = Places::scales(steps.block(step, vector), 0, part, 0);
+      if (HasMinimum)
+        minimums[vector] = Places::minimums(steps.block(step, vector), 0, part, 0, Floats{});
+    });
+    unrolled<kTileTokens>([&](auto token) LOWBIT_STEP {
+      unrolled<kTileVectors>([&](auto vector) LOWBIT_STEP {
+        Floats& total = totals[token * kTileVectors + vector];
+        total = fused_multiply_add(to_floats(sums[token][vector]),
+                                   scales[vector] * inputs[token].scale, total);
+        if (!HasMinimum) return;
+        total = fused_multiply_add(minimums[vector], input_total<L::kParts>(inputs[token], part),
+                                   total);
+      });
+    });
+  }
+
+  const TileRegisters registers_;
 };

@@ -26,6 +26,8 @@ LOWBIT_INLINE void pair_block(uint8_t* block) {
 template <class L>
 class ManyTokens {
  public:
+  static constexpr bool kSignedLevels = false;
+
   explicit ManyTokens(const Format& format) : paired_(can_pair(format) && kTunedForAmd) {}
 
   LOWBIT_INLINE void prepare_block([[maybe_unused]] uint8_t* block) const {
@@ -36,7 +38,7 @@ class ManyTokens {
 
   LOWBIT_INLINE void multiply(int tokens, const TileWeights& weights, typename L::Places places,
                               const InputGroup* inputs, int64_t groups, const TileOutput& output,
-                              Upcoming upcoming) const {
+                              Upcoming& upcoming) const {
     if (!paired_ && tokens < kTileTokens) {
       return multiply_tile_of<L, kTileTokens - 1>(tokens, weights, places, Bytes{}, inputs, groups,
                                                   output, upcoming);
@@ -48,7 +50,7 @@ class ManyTokens {
 
  private:
   template <bool HasMinimum, class... Arguments>
-  LOWBIT_INLINE void multiply_ordered(const Arguments&... arguments) const {
+  LOWBIT_INLINE void multiply_ordered(Arguments&&... arguments) const {
     if constexpr (kMayPair) {
       if (paired_) return multiply_paired<L::kParts, HasMinimum>(arguments...);
     }

@@ -2,18 +2,6 @@
 
 #include "ordered.h"
 
-#define LOWBIT_STEP __attribute__((always_inline))
-
-// Calls body(0) to body(Count - 1). Arrays that only such constants index stay in registers.
-template <class Body, int... Index>
-LOWBIT_INLINE void unrolled(Body&& body, std::integer_sequence<int, Index...>) {
-  (body(std::integral_constant<int, Index>{}), ...);
-}
-template <int Count, class Body>
-LOWBIT_INLINE void unrolled(Body&& body) {
-  unrolled(body, std::make_integer_sequence<int, Count>{});
-}
-
 // Sums and totals are [token][vector].
 constexpr int slot(int token, int vector) { return token * kTileVectors + vector; }
 
@@ -151,16 +139,14 @@ struct PairedGroup : TileGroup<Parts, Tokens> {
 template <class Group, bool HasMinimum>
 __attribute__((noinline)) void multiply_ordered_tile(int tokens, const uint8_t* panels,
                                                      const InputGroup* inputs, int64_t groups,
-                                                     const TileOutput& output, Upcoming upcoming) {
+                                                     const TileOutput& output, Upcoming& upcoming) {
   using Places = typename Group::Places;
   constexpr int kSums = Group::kSums;
   Group group{{{panels, panels + Places::panel_bytes(groups)}, inputs}};
   Floats totals[kSums];
   unrolled<kSums>([&](auto at) LOWBIT_STEP { totals[at] = Floats{}; });
   for (int64_t index = 0; index < groups; ++index) {
-    for (int64_t line = 0; line < upcoming.lines; ++line, upcoming.start += kLineBytes) {
-      prefetch(upcoming.start, 0);
-    }
+    upcoming.prefetcher.advance();
     // A line of the outputs per group: all at once would hold up the first loads.
     if (index < kSums) prefetch(output.values + index / 2 * output.stride, index % 2 * kLineBytes);
     unrolled<Group::kParts>([&](auto part) LOWBIT_STEP {
@@ -180,7 +166,7 @@ __attribute__((noinline)) void multiply_ordered_tile(int tokens, const uint8_t* 
 
 // The paired tile for a token count, at most `Most`, that is known only at run time.
 template <int Parts, bool HasMinimum, int Most = kTileTokens, class... Arguments>
-LOWBIT_INLINE void multiply_paired(int tokens, const Arguments&... arguments) {
+LOWBIT_INLINE void multiply_paired(int tokens, Arguments&&... arguments) {
   if constexpr (Most > 2) {
     if (tokens <= Most - 2)
       return multiply_paired<Parts, HasMinimum, Most - 2>(tokens, arguments...);

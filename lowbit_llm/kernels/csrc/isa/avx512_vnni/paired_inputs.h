@@ -12,7 +12,7 @@ constexpr int kPairedStartsAt = kMostParts / 2;
 
 inline bool can_pair(const Format& format) { return format.headroom > 1; }
 
-LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rounded) {
+LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputPlace rounded) {
   if (!can_pair(format)) return;
   const Ints quads = load<Ints>(rounded.values), paired = is_paired(lane_numbers());
   const Ints firsts = (lane_numbers() & 1) == 0 ? (Ints)((Bytes)quads + 128) : Ints{};
@@ -22,7 +22,7 @@ LOWBIT_INLINE void prepare_for_many_tokens(const Format& format, InputGroup& rou
   Ints runs = terms + swap_lanes<4>(terms);
   runs += swap_lanes<2>(runs);
   runs += swap_lanes<1>(runs);
-  int32_t* starts = rounded.dot_start + kPairedStartsAt;
+  int32_t* starts = rounded.scales.dot_start + kPairedStartsAt;
   starts[0] = -runs[0] - (format.parts == 1 ? runs[kRunQuads] : 0);
   starts[1] = -runs[kRunQuads];
 }

@@ -1,0 +1,61 @@
+// Fetching weights before the multiplies need them.
+
+// The second-level cache can wait for many more lines at once than the first.
+template <bool IntoFirstLevel = false>
+LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
+  // Computed as an integer: the address may lie past the end of the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     IntoFirstLevel ? 3 : 2);
+}
+
+// Intel's servers read memory a third faster from eight pages at once than from one, since their
+// prefetchers run ahead within each page. AMD's CPUs read one long stream fastest.
+inline bool reads_many_pages() { return kLanes >= 16 && !kTunedForAmd; }
+
+// Fetches a range of memory into the second-level cache, at the pace of the loop that calls it.
+// `in_windows`, it takes each window of eight pages a line of every page at a time.
+class Prefetcher {
+ public:
+  static constexpr uint64_t kPageBytes = 4096, kPages = 8, kWindowBytes = kPages * kPageBytes;
+
+  // One that fetches nothing.
+  Prefetcher() = default;
+  // Of `bytes` bytes from `start`, the first `done` are on their way, and the first `due` should
+  // be. Each call of `advance` adds `pace` to that.
+  Prefetcher(const uint8_t* start, int64_t bytes, int64_t done, int64_t due, int64_t pace,
+             bool in_windows = false)
+      : in_windows_(in_windows),
+        begin_(reinterpret_cast<uintptr_t>(start)),
+        last_(begin_ + bytes - 1),
+        stop_((last_ | (in_windows_ ? kWindowBytes - 1 : 0)) + 1),
+        done_((begin_ + done) & -(in_windows_ && done == 0 ? kWindowBytes : step())),
+        due_(begin_ + due),
+        pace_(pace) {}
+
+  LOWBIT_INLINE void advance() {
+    if (pace_ == 0) return;
+    const uint64_t until = std::min(due_ += pace_, stop_);
+    uint64_t at = done_;
+    for (; at < until; at += step()) in_windows() ? fetch_across(at) : prefetch(nullptr, at);
+    done_ = at;
+  }
+
+ private:
+  // Spares the other instruction sets the code.
+  LOWBIT_INLINE bool in_windows() const { return kLanes >= 16 && in_windows_; }
+  LOWBIT_INLINE uint64_t step() const { return in_windows() ? kPages * kLineBytes : kLineBytes; }
+
+  LOWBIT_INLINE void fetch_across(uint64_t at) const {
+    const uint64_t first = (at & -kWindowBytes) + at % kWindowBytes / kPages;
+    if (first >= begin_ && first + (kPages - 1) * kPageBytes <= last_) {
+      LOWBIT_UNROLL
+      for (uint64_t page = 0; page < kPages; ++page) prefetch(nullptr, first + page * kPageBytes);
+      return;
+    }
+    for (uint64_t line = first; line < first + kWindowBytes; line += kPageBytes)
+      if (line >= begin_ && line <= last_) prefetch(nullptr, line);
+  }
+
+  bool in_windows_ = false;
+  uint64_t begin_ = 0, last_ = 0, stop_ = 0, done_ = 0, due_ = 0, pace_ = 0;  // addresses
+};
