@@ -54,7 +54,7 @@ struct OwnInput {
 // Shares out `tiles` tiles in runs that are long enough to be worth claiming: body(Tiles).
 template <class Body>
 void share_tiles(Worker& worker, int64_t tiles, int64_t groups_times_tokens, Body&& body) {
-  constexpr int64_t kWorkPerRun = 32;
+  constexpr int64_t kWorkPerRun = 128;
   const int64_t runs =
       std::min(tiles, round_up(divide_up(tiles * groups_times_tokens, kWorkPerRun), worker.count));
   const auto start_of = [&](int64_t run) { return tiles * run / runs; };

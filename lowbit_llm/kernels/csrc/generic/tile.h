@@ -223,12 +223,14 @@ inline Upcoming upcoming_of(const TileRun& run, int64_t panel_bytes, int64_t swe
   const uint8_t* const panels = run.matrix.panels;
   const int64_t tile_bytes = panel_bytes * kTileRows / kPanelRows;
   const int64_t bytes = divide_up(run.matrix.rows, kPanelRows) * panel_bytes;
-  const int64_t at = tiles.begin * kTileRows / kPanelRows * panel_bytes;
+  const int64_t at = tiles.begin * tile_bytes;
   const int64_t pace = divide_up(tile_bytes, sweeps * group_count(run.matrix));
   if (run.following) return {{run.following, bytes, at, at, pace}, 0};
+  // One sweep that does not wait for memory is slowed by fetching eight lines in a row.
+  if (sweeps == 1 && (!reads_many_pages() || run.tokens > kStreamingTokens))
+    return {{}, kPrefetchBytes};
   if (!reads_many_pages()) {
     const int64_t next = at + kTilePanels * panel_bytes;
-    if (run.tokens <= std::min(kDirectTokens, kTileTokens)) return {{}, kPrefetchBytes};
     return {{panels, bytes, next, next, pace}, 0};
   }
   // A window is complete before any of it is read. One sweep reads both panels as it goes, and

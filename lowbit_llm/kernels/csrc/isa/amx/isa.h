@@ -1,4 +1,4 @@
-// Sapphire Rapids and later: AVX-512 VNNI, with prompts multiplied on the matrix unit.
+// Sapphire Rapids and later: AVX-512 VNNI, with prompts and packed pages on the matrix unit.
 #include "../x86.h"
 
 LOWBIT_BEGIN_TARGET(

@@ -115,6 +115,8 @@ class ManyTokens {
         minimums[vector] = Places::minimums(steps.block(step, vector), 0, part, 0, Floats{});
     });
     unrolled<kTileTokens>([&](auto token) LOWBIT_STEP {
+      // What follows the last token's scale may read as a denormal, which is slow.
+      if (__builtin_expect(token >= steps.tokens, false)) return;
       unrolled<kTileVectors>([&](auto vector) LOWBIT_STEP {
         Floats& total = totals[token * kTileVectors + vector];
         total = fused_multiply_add(to_floats(sums[token][vector]),
