@@ -55,7 +55,7 @@ def test_any_width_gives_the_bits_of_the_reference(isa, name, rows, columns):
     inputs = torch.randn(14, columns)
     expected = reference.linear(weight, inputs)
     assert relative_error(expected, inputs @ reference.decode(weight).T) < 0.03
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 14):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 14):
         assert torch.equal(kernels.linear(weight.to_struct(), inputs[:tokens]), expected[:tokens])
 
 
@@ -77,6 +77,12 @@ def test_a_row_ignores_its_batch_threads_and_instruction_set(
     torch.set_num_threads(threads)
     assert torch.equal(kernels.linear(weight.to_struct(bias), inputs), expected)
     assert torch.equal(kernels.linear(weight.to_struct(bias), inputs[-1]), expected[-1])
+
+
+@pytest.mark.parametrize("tokens", [161, 264])
+def test_a_prompt_whose_inputs_outgrow_the_cache_has_the_same_bits(isa, tokens):
+    weight, inputs = packed(torch.randn(70, 4352), "int4"), torch.randn(tokens, 4352)
+    assert torch.equal(kernels.linear(weight.to_struct(), inputs), reference.linear(weight, inputs))
 
 
 def random_matrix(format, rows, columns, codes=None, ordered=False):
@@ -170,12 +176,13 @@ def test_the_largest_sums_do_not_overflow(isa, name):
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_an_input_that_is_not_finite_shows_in_its_own_row_only(isa, value):
-    weight, inputs = packed(torch.randn(20, 128), "int4"), torch.randn(8, 128)
+@pytest.mark.parametrize("tokens", [8, 27])
+def test_an_input_that_is_not_finite_shows_in_its_own_row_only(isa, value, tokens):
+    weight, inputs = packed(torch.randn(20, 128), "int4"), torch.randn(tokens, 128)
     inputs[3, 70], inputs[5] = value, 0
     output = kernels.linear(weight.to_struct(), inputs)
     assert output[3].isnan().all() and not output[5].any()
-    assert output[[0, 1, 2, 4, 6, 7]].isfinite().all()
+    assert output[torch.arange(tokens) != 3].isfinite().all()
 
 
 def test_sym_int4_rounds_as_bigdl_does(isa):
