@@ -48,7 +48,8 @@ struct TileRun {
   InputGroup* inputs;
   int64_t tokens;
   Destination destination;
-  const uint8_t* following = nullptr;  // as many bytes as the matrix has, to fetch meanwhile
+  const uint8_t* following;  // null, or as many bytes as the matrix has, to fetch meanwhile
+  bool in_windows;           // how the Prefetcher takes the matrix
 };
 
 // Rows that are read later. Row i lies at starts[i % kCount] + i / kCount * stride.

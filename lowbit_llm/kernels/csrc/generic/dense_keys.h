@@ -15,7 +15,8 @@ LaterRows rows_after(const HeadPages<Element>& head, KeyRange all_keys, int64_t 
   const int64_t rows = field == Field::kKeys ? head.size(field) : kPageTokens;
   const int64_t row_bytes = kPageTokens * head.size(field) / rows * sizeof(Element);
   LaterRows later{{}, row_bytes};
-  if (reads_many_pages()) {
+  // Intel's servers read eight pages at once faster than one, and AMD's CPUs one long stream.
+  if (kLanes >= 16 && !kTunedForAmd) {
     // Two eighths of each of the next four pages, so that each is complete when its turn comes.
     for (int i = 0; i < LaterRows::kCount; ++i) {
       later.starts[i] =

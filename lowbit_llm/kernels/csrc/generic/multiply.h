@@ -12,7 +12,10 @@ inline Matrix rows_from(Matrix matrix, int64_t row) {
 inline void multiply_tiles(const Matrix& matrix, const Tiles& tiles, const RoundedInput& input,
                            Destination destination, uint8_t* unpack_buffer,
                            const uint8_t* following = nullptr) {
-  const TileRun run{matrix, tiles, input.groups, input.tokens, destination, following};
+  // Xeons with AMX read eight pages at once a fifth faster than a tile's two panels. Ice Lake reads
+  // them no faster, and loses up to 9% to the bookkeeping.
+  constexpr bool kInWindows = LOWBIT_MATRIX_UNIT;
+  const TileRun run{matrix, tiles, input.groups, input.tokens, destination, following, kInWindows};
   if (input.tokens > kDirectTokens) return LOWBIT_ISA::multiply_unpacked(run, unpack_buffer);
   if (matrix.format.parts == 1) return LOWBIT_PACKED_TILES_OF::multiply_packed_whole(run);
   LOWBIT_PACKED_TILES_OF::multiply_packed_parts(run);

@@ -8,10 +8,6 @@ LOWBIT_INLINE void prefetch(const void* base, int64_t offset) {
                      IntoFirstLevel ? 3 : 2);
 }
 
-// Intel's servers read memory half as fast again from eight pages at once than from one, and a
-// fifth faster than from two. AMD's CPUs read one long stream fastest.
-inline bool reads_many_pages() { return kLanes >= 16 && !kTunedForAmd; }
-
 // Fetches a range of memory into the second-level cache, at the pace of the loop that calls it.
 // `in_windows`, it takes each window of eight pages a line of every page at a time.
 class Prefetcher {

@@ -227,9 +227,9 @@ inline Upcoming upcoming_of(const TileRun& run, int64_t panel_bytes, int64_t swe
   const int64_t pace = divide_up(tile_bytes, sweeps * group_count(run.matrix));
   if (run.following) return {{run.following, bytes, at, at, pace}, 0};
   // One sweep that does not wait for memory is slowed by fetching eight lines in a row.
-  if (sweeps == 1 && (!reads_many_pages() || run.tokens > kStreamingTokens))
+  if (sweeps == 1 && (!run.in_windows || run.tokens > kStreamingTokens))
     return {{}, kPrefetchBytes};
-  if (!reads_many_pages()) {
+  if (!run.in_windows) {
     const int64_t next = at + kTilePanels * panel_bytes;
     return {{panels, bytes, next, next, pace}, 0};
   }
