@@ -16,30 +16,36 @@ class Prefetcher {
 
   // One that fetches nothing.
   Prefetcher() = default;
-  // Of `bytes` bytes from `start`, the first `done` are on their way, and the first `due` should
-  // be. Each call of `advance` adds `pace` to that.
-  Prefetcher(const uint8_t* start, int64_t bytes, int64_t done, int64_t due, int64_t pace,
-             bool in_windows = false)
+  // Of `bytes` bytes from `start`, the first `due` should be on their way. Each call of `advance`
+  // adds `pace` to that. Windows catch up from the first `done`, which already are.
+  Prefetcher(const uint8_t* start, int64_t bytes, int64_t due, int64_t pace,
+             bool in_windows = false, int64_t done = 0)
       : in_windows_(in_windows),
         begin_(reinterpret_cast<uintptr_t>(start)),
         last_(begin_ + bytes - 1),
-        stop_((last_ | (in_windows_ ? kWindowBytes - 1 : 0)) + 1),
-        done_((begin_ + done) & -(in_windows_ && done == 0 ? kWindowBytes : step())),
+        stop_((last_ | (kWindowBytes - 1)) + 1),
+        done_((begin_ + done) & -(done == 0 ? kWindowBytes : kStepBytes)),
         due_(begin_ + due),
         pace_(pace) {}
 
   LOWBIT_INLINE void advance() {
-    if (pace_ == 0) return;
+    // The first condition spares the other instruction sets the code.
+    if (kLanes < 16 || !in_windows_) return advance_in_order();
     const uint64_t until = std::min(due_ += pace_, stop_);
     uint64_t at = done_;
-    for (; at < until; at += step()) in_windows() ? fetch_across(at) : prefetch(nullptr, at);
+    for (; at < until; at += kStepBytes) fetch_across(at);
     done_ = at;
   }
 
+  // The same count every time. Asking for a line twice is cheaper than a mispredicted branch.
+  LOWBIT_INLINE void advance_in_order() {
+    if (pace_ == 0) return;
+    const uint64_t from = due_, until = due_ += pace_;
+    for (uint64_t at = from; at < until; at += kLineBytes) prefetch(nullptr, std::min(at, last_));
+  }
+
  private:
-  // Spares the other instruction sets the code.
-  LOWBIT_INLINE bool in_windows() const { return kLanes >= 16 && in_windows_; }
-  LOWBIT_INLINE uint64_t step() const { return in_windows() ? kPages * kLineBytes : kLineBytes; }
+  static constexpr uint64_t kStepBytes = kPages * kLineBytes;
 
   LOWBIT_INLINE void fetch_across(uint64_t at) const {
     const uint64_t first = (at & -kWindowBytes) + at % kWindowBytes / kPages;

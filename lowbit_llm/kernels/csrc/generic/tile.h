@@ -225,21 +225,18 @@ inline Upcoming upcoming_of(const TileRun& run, int64_t panel_bytes, int64_t swe
   const int64_t bytes = divide_up(run.matrix.rows, kPanelRows) * panel_bytes;
   const int64_t at = tiles.begin * tile_bytes;
   const int64_t pace = divide_up(tile_bytes, sweeps * group_count(run.matrix));
-  if (run.following) return {{run.following, bytes, at, at, pace}, 0};
+  if (run.following) return {{run.following, bytes, at, pace}, 0};
   // One sweep that does not wait for memory is slowed by fetching eight lines in a row.
   if (sweeps == 1 && (!run.in_windows || run.tokens > kStreamingTokens))
     return {{}, kPrefetchBytes};
-  if (!run.in_windows) {
-    const int64_t next = at + kTilePanels * panel_bytes;
-    return {{panels, bytes, next, next, pace}, 0};
-  }
+  if (!run.in_windows) return {{panels, bytes, at + kTilePanels * panel_bytes, pace}, 0};
   // A window is complete before any of it is read. One sweep reads both panels as it goes, and
   // several need the whole tile in the first.
   const int64_t lead =
       Prefetcher::kWindowBytes + Prefetcher::kPageBytes + (sweeps == 1 ? panel_bytes : tile_bytes);
   const int64_t begin = tiles.share_begin * tile_bytes, due = at - begin + lead;
   const int64_t end = std::min(tiles.share_end * tile_bytes, bytes);
-  return {{panels + begin, end - begin, at == begin ? 0 : due, due, pace, true},
+  return {{panels + begin, end - begin, due, pace, true, at == begin ? 0 : due},
           sweeps == 1 ? kShortDistance : 0};
 }
 

@@ -143,10 +143,11 @@ __attribute__((noinline)) void multiply_ordered_tile(int tokens, const uint8_t* 
   using Places = typename Group::Places;
   constexpr int kSums = Group::kSums;
   Group group{{{panels, panels + Places::panel_bytes(groups)}, inputs}};
+  Prefetcher prefetcher = upcoming.prefetcher;  // a copy stays in registers
   Floats totals[kSums];
   unrolled<kSums>([&](auto at) LOWBIT_STEP { totals[at] = Floats{}; });
   for (int64_t index = 0; index < groups; ++index) {
-    upcoming.prefetcher.advance();
+    prefetcher.advance_in_order();
     // A line of the outputs per group: all at once would hold up the first loads.
     if (index < kSums) prefetch(output.values + index / 2 * output.stride, index % 2 * kLineBytes);
     unrolled<Group::kParts>([&](auto part) LOWBIT_STEP {
@@ -158,6 +159,7 @@ __attribute__((noinline)) void multiply_ordered_tile(int tokens, const uint8_t* 
     group.blocks[1] += Places::kBlockBytes;
     group.inputs += tokens;
   }
+  upcoming.prefetcher = prefetcher;
   // A copy, since a loop over `totals` would put them in memory for the whole tile.
   Floats results[kSums];
   unrolled<kSums>([&](auto at) LOWBIT_STEP { results[at] = totals[at]; });
