@@ -39,9 +39,11 @@ class Prefetcher {
 
   // The same count every time. Asking for a line twice is cheaper than a mispredicted branch.
   LOWBIT_INLINE void advance_in_order() {
-    if (pace_ == 0) return;
-    const uint64_t from = due_, until = due_ += pace_;
-    for (uint64_t at = from; at < until; at += kLineBytes) prefetch(nullptr, std::min(at, last_));
+    if (due_ >= last_) return;
+    uint64_t at = due_;
+    due_ += pace_;
+    do prefetch(nullptr, at);
+    while ((at += kLineBytes) < due_);
   }
 
  private:
